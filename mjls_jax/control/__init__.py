@@ -1,0 +1,1 @@
+"""Policies that trust the nominal chain."""

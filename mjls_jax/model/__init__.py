@@ -1,0 +1,1 @@
+"""The pytrees that describe a problem, and their input checks."""

@@ -1,0 +1,48 @@
+"""Quadratic functions of the state."""
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from mjls_jax.model.parts import Numbers
+from mjls_jax.model.values import FINITE, checked, real_array
+from mjls_jax.numerics.kernels import matvec
+
+
+class Quadratic(eqx.Module):
+    """s'·matrix·s + vector's + constant, or an array of such functions.
+
+    A value function has leading axes `[T + 1, Z]`, so `value(state)[t, mode]` is a cost to go.
+    """
+
+    matrix: Float[Array, "... n n"]
+    vector: Float[Array, "... n"]
+    constant: Float[Array, "..."]
+
+    def __init__(self, matrix: Numbers, vector: Numbers = 0, constant: Numbers = 0) -> None:
+        matrix, vector, constant = (
+            jnp.asarray(checked(name, real_array(name, value), FINITE))
+            for name, value in (("matrix", matrix), ("vector", vector), ("constant", constant))
+        )
+        if matrix.ndim == 0:
+            matrix = matrix * jnp.eye(vector.shape[-1] if vector.ndim else 1)
+        size = matrix.shape[-1]
+        if matrix.shape[-2:] != (size, size):
+            raise ValueError(f"matrix has shape {matrix.shape}, but must be square: [..., n, n].")
+        if vector.shape[-1:] not in ((), (size,)):
+            raise ValueError(f"vector has shape {vector.shape}, but its last axis must be {size}.")
+        leading = np.broadcast_shapes(matrix.shape[:-2], vector.shape[:-1], constant.shape)
+        self.matrix = jnp.broadcast_to(matrix, (*leading, size, size))
+        self.vector = jnp.broadcast_to(vector, (*leading, size))
+        self.constant = jnp.broadcast_to(constant, leading)
+
+    def __call__(self, state: Numbers) -> Float[Array, "..."]:
+        """The value at a state. Its leading axes broadcast against the function's."""
+        state = jnp.atleast_1d(real_array("state", state)).astype(self.matrix.dtype)
+        size = self.matrix.shape[-1]
+        if state.shape[-1] != size:
+            raise ValueError(f"state has shape {state.shape}, but its last axis must be {size}.")
+        state, vector = jnp.broadcast_arrays(state, self.vector)
+        varying = jnp.sum(state * (matvec(self.matrix, state) + vector), axis=-1)
+        return varying + jnp.broadcast_to(self.constant, varying.shape)

@@ -1,0 +1,1 @@
+"""Kernels, loops and root finders that know nothing of control."""

@@ -1,0 +1,146 @@
+"""Linear algebra on stacks of small matrices.
+
+On tiny matrices a call to BLAS or LAPACK costs more than the arithmetic, so these kernels
+unroll into elementwise operations that XLA fuses. Leading axes broadcast.
+"""
+
+import functools
+import operator
+from collections.abc import Iterable
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.scipy.linalg import solve_triangular
+from jaxtyping import Array, Bool, Float
+
+_LARGEST_UNROLLED_SUM = 7
+_LARGEST_UNROLLED_FACTOR = 4
+
+
+def epsilon_of(array: Array) -> float:
+    """The relative spacing of floats in the array's precision."""
+    return float(jnp.finfo(array.dtype).eps)
+
+
+def tiny_of(array: Array) -> float:
+    """A number that is negligible in any units, yet safe to square or divide by."""
+    return float(jnp.finfo(array.dtype).tiny) ** 0.5
+
+
+def divide_or_zero(numerator: Array, denominator: Array) -> Array:
+    """The quotient where the denominator is positive, else 0, with finite derivatives."""
+    positive = denominator > 0
+    return jnp.where(positive, numerator / jnp.where(positive, denominator, 1), 0)
+
+
+def _add(terms: Iterable[Array]) -> Array:
+    return functools.reduce(operator.add, terms)
+
+
+@jax.jit
+def matmul(a: Float[Array, "... i k"], b: Float[Array, "... k j"]) -> Float[Array, "... i j"]:
+    """`a @ b` at full precision, which GPUs do not give by default."""
+    rank = max(a.ndim, b.ndim)
+    a, b = lax.broadcast_to_rank(a, rank), lax.broadcast_to_rank(b, rank)
+    if a.shape[-1] > _LARGEST_UNROLLED_SUM:
+        return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
+    return _add(
+        lax.slice_in_dim(a, k, k + 1, axis=-1) * lax.slice_in_dim(b, k, k + 1, axis=-2)
+        for k in range(a.shape[-1])
+    )
+
+
+def matvec(a: Float[Array, "... i k"], x: Float[Array, "... k"]) -> Float[Array, "... i"]:
+    return matmul(a, x[..., None])[..., 0]
+
+
+def sandwich(a: Float[Array, "... i k"], s: Float[Array, "... k k"]) -> Float[Array, "... i i"]:
+    """`a s a'`."""
+    return matmul(matmul(a, s), a.mT)
+
+
+def mix(weights: Float[Array, "i k"], matrices: Float[Array, "k *shape"]) -> Float[Array, "i *shape"]:
+    """One weighted sum of the matrices for each row of weights."""
+    flat = matmul(weights, matrices.reshape(len(matrices), -1))
+    return flat.reshape(len(weights), *matrices.shape[1:])
+
+
+def inner(a: Float[Array, "... n m"], b: Float[Array, "... n m"]) -> Float[Array, "..."]:
+    """`trace(a' b)`."""
+    return jnp.sum(a * b, axis=(-2, -1))
+
+
+def outer(x: Float[Array, "... n"], y: Float[Array, "... m"]) -> Float[Array, "... n m"]:
+    return x[..., :, None] * y[..., None, :]
+
+
+def symmetrise(a: Float[Array, "... n n"]) -> Float[Array, "... n n"]:
+    return a / 2 + a.mT / 2
+
+
+def diagonal(a: Float[Array, "... n n"]) -> Float[Array, "... n"]:
+    return a.reshape(*a.shape[:-2], -1)[..., :: a.shape[-1] + 1]
+
+
+def identity_like(a: Float[Array, "... n n"]) -> Float[Array, "... n n"]:
+    return lax.broadcast_to_rank(jnp.eye(a.shape[-1], dtype=a.dtype), a.ndim)
+
+
+def add_diagonal(a: Float[Array, "... n n"], x: Float[Array, "... n"]) -> Float[Array, "... n n"]:
+    return a + identity_like(a) * x[..., None]
+
+
+@jax.jit
+def whitener(a: Float[Array, "... n n"]) -> Float[Array, "... n n"]:
+    """The lower triangular `w` with `w a w' = I`; not finite unless `a` is positive definite."""
+    size = a.shape[-1]
+    if size > _LARGEST_UNROLLED_FACTOR:
+        identity = jnp.broadcast_to(identity_like(a), a.shape)
+        return solve_triangular(jnp.linalg.cholesky(a), identity, lower=True)
+
+    # Gaussian elimination, entry by entry, applied to the identity alongside.
+    zero = jnp.zeros_like(a[..., 0, 0])
+    rest = [[a[..., i, j] for j in range(i + 1)] for i in range(size)]
+    rows = [[zero + (i == j) for j in range(size)] for i in range(size)]
+    for k in range(size):
+        scale = 1 / jnp.sqrt(rest[k][k])
+        rows[k][: k + 1] = [entry * scale for entry in rows[k][: k + 1]]
+        column = {i: rest[i][k] * scale for i in range(k + 1, size)}
+        for i in column:
+            for j in range(k + 1):
+                rows[i][j] -= column[i] * rows[k][j]
+            for j in range(k + 1, i + 1):
+                rest[i][j] -= column[i] * column[j]
+    return jnp.stack([entry for row in rows for entry in row], axis=-1).reshape(a.shape)
+
+
+def solve_definite(a: Float[Array, "... n n"], b: Float[Array, "... n k"]) -> Float[Array, "... n k"]:
+    """`a⁻¹ b`; not finite unless `a` is positive definite."""
+    w = whitener(a)
+    return matmul(w.mT, matmul(w, b))
+
+
+def is_definite(a: Float[Array, "... n n"]) -> Bool[Array, "..."]:
+    # A failed pivot spoils every later one, so the last speaks for all.
+    last = whitener(lax.stop_gradient(a))[..., -1, -1]
+    return jnp.isfinite(last) & (last > 0)
+
+
+@jax.jit
+def square_root(cov: Float[Array, "... n n"]) -> Float[Array, "... n n"]:
+    """The lower triangular `s` with `s s' = cov`, for a covariance that may be singular."""
+    size = cov.shape[-1]
+    round_off = size * epsilon_of(cov) * diagonal(cov)
+
+    def eliminate(rest: Array, k: Array) -> tuple[Array, Array]:
+        variances = diagonal(rest)
+        excited = (variances[..., k] > round_off[..., k])[..., None]
+        column = rest[..., k] / jnp.sqrt(jnp.where(excited, variances[..., k, None], 1))
+        # A pivot that is mostly round-off must not give a row more variance than it has left.
+        most = 2 * jnp.sqrt(jnp.maximum(lax.stop_gradient(variances), 0))
+        below = lax.broadcast_to_rank(jnp.arange(size) >= k, column.ndim)
+        column = jnp.where(excited & below, jnp.clip(column, -most, most), 0)
+        return rest - outer(column, column), column
+
+    return jnp.moveaxis(lax.scan(eliminate, cov, jnp.arange(size))[1], 0, -1)

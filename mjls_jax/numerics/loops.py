@@ -1,0 +1,96 @@
+"""Loops over time, over padded slots and over batches."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool
+
+Carry = TypeVar("Carry")
+Tree = TypeVar("Tree")
+
+
+def select(condition: Bool[Array, "..."], yes: Tree, no: Tree) -> Tree:
+    """`where` on pytrees. The condition's axes are the leaves' leading ones."""
+
+    def pick(a: Array, b: Array) -> Array:
+        trailing = tuple(range(condition.ndim, jnp.ndim(a)))
+        return jnp.where(jnp.expand_dims(condition, trailing), a, b)
+
+    return jax.tree.map(pick, yes, no)
+
+
+def take(tree: Tree, index: Any) -> Tree:
+    """Index the leading axis of every leaf."""
+    return jax.tree.map(lambda leaf: leaf[index], tree)
+
+
+def put(tree: Tree, index: Any, values: Tree) -> Tree:
+    """Set entries along the leading axis of every leaf. An index past the end sets nothing."""
+    return jax.tree.map(lambda leaf, value: leaf.at[index].set(value, mode="drop"), tree, values)
+
+
+def repeat(tree: Tree, count: int) -> Tree:
+    return jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (count, *leaf.shape)), tree)
+
+
+def zeros_for(function: Callable[..., Tree], *arguments: Any) -> Tree:
+    """A placeholder for the function's result, so that a loop compiles it only in its body."""
+    return jax.tree.map(jnp.zeros_like, jax.eval_shape(function, *arguments))
+
+
+def scan_time(
+    step: Callable[[Carry, Any], tuple[Carry, Any]],
+    carry: Carry,
+    inputs: Any,
+    horizon: int,
+    reverse: bool = False,
+) -> tuple[Carry, Any]:
+    """`lax.scan`, where a leaf with a time axis of size 1 serves every step without copies."""
+    leaves, structure = jax.tree.flatten(inputs)
+    shared = {i: leaf[0] for i, leaf in enumerate(leaves) if len(leaf) == 1}
+    varying = {i: leaf for i, leaf in enumerate(leaves) if i not in shared}
+
+    def body(carry: Carry, current: dict[int, Array]) -> tuple[Carry, Any]:
+        merged = shared | current
+        return step(carry, structure.unflatten([merged[i] for i in range(len(leaves))]))
+
+    return lax.scan(body, carry, varying, length=horizon, reverse=reverse)
+
+
+def prefers_sequence() -> bool:
+    """Whether loops of unequal length should run in turn. Abreast, all wait for the slowest."""
+    return jax.default_backend() == "cpu"
+
+
+def map_where(
+    function: Callable[[Any], Tree], wanted: Bool[Array, " slots"], inputs: Any, otherwise: Tree
+) -> Tree:
+    """Map over the slots that are wanted; the rest get their entry of `otherwise`."""
+    if not prefers_sequence():
+        return select(wanted, jax.vmap(function)(inputs), otherwise)
+    order = jnp.nonzero(wanted, size=len(wanted))[0]
+
+    def fill(rank: Array, outputs: Tree) -> Tree:
+        slot = order[rank]
+        output = function(take(inputs, slot))
+        return jax.tree.map(
+            lambda all_slots, one: lax.dynamic_update_index_in_dim(all_slots, one, slot, 0),
+            outputs,
+            output,
+        )
+
+    return lax.fori_loop(0, wanted.sum(), fill, otherwise)
+
+
+def run_search(search: Callable[..., Tree], *arguments: Any) -> Tree:
+    """Run an iteration whose length depends on the data, hidden from differentiation.
+
+    Under `vmap` on a CPU, each member runs on its own and pays only for its own steps.
+    `search` must take every array that it uses as an argument.
+    """
+    if prefers_sequence():
+        search = jax.custom_batching.sequential_vmap(search)
+    return search(*lax.stop_gradient(arguments))

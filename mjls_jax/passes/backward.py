@@ -1,0 +1,46 @@
+"""The value recursion. Evaluation and every kind of optimisation differ only in the action rule."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from mjls_jax.numerics.kernels import inner, matmul, mix, sandwich, symmetrise
+from mjls_jax.numerics.loops import scan_time
+from mjls_jax.passes.system import Chain, ClosedLoop, Stage, System, add_constant
+
+Values = Float[Array, "T+1 Z N N"]  # the cost to go is x'Vx, discounted to its own step
+
+# Takes one step's inputs and the value expected after it; closes the loop and keeps a record.
+ActionRule = Callable[[Any, Float[Array, "Z N N"]], tuple[ClosedLoop, Any]]
+
+
+def backward_pass(system: System, chain: Chain, rule: ActionRule, inputs: Any) -> tuple[Values, Any]:
+    def step(value: Array, current: tuple[Array, Any]) -> tuple[Array, tuple[Array, Any]]:
+        transition, stage_inputs = current
+        expected = mix(transition, value)
+        loop, record = rule(stage_inputs, expected)
+        earlier = loop.cost + sandwich(loop.F.mT, expected)
+        earlier = add_constant(symmetrise(earlier), inner(loop.noise, expected))
+        return earlier, (value, record)
+
+    first, (later, records) = scan_time(
+        step, system.terminal, (system.discount * chain, inputs), system.horizon, reverse=True
+    )
+    return jnp.concatenate([first[None], later]), records
+
+
+def policy_values(system: System, chain: Chain, loop: ClosedLoop) -> Values:
+    """The value of a loop that is closed already."""
+    return backward_pass(system, chain, lambda loop, _: (loop, None), loop)[0]
+
+
+def action_terms(stage: Stage, expected: Array) -> tuple[Array, Array]:
+    """H and N, where the cost to go depends on the action through a'Ha + 2 a'Nx."""
+    reach = matmul(stage.B.mT, expected)
+    return stage.R + matmul(reach, stage.B), stage.cross.mT + matmul(reach, stage.A)
+
+
+def total_cost(system: System, values: Values) -> Float[Array, ""]:
+    return inner(system.start, values[0]).sum()

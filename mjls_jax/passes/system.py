@@ -1,0 +1,184 @@
+"""A problem in the coordinates that the passes use.
+
+With x = [s − origin; 1], offsets and linear costs become entries of N × N matrices, N = n + 1.
+The origin follows the goal, so a set point far from zero costs no precision.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from mjls_jax.model.policy import Policy
+from mjls_jax.model.problem import Problem
+from mjls_jax.model.quadratic import Quadratic
+from mjls_jax.numerics.kernels import inner, matmul, matvec, outer, sandwich, symmetrise
+from mjls_jax.numerics.loops import Tree
+from mjls_jax.numerics.status import first_fault
+
+Chain = Float[Array, "T Z Z"]
+Gain = Float[Array, "T Z m N"]
+
+
+class Stage(NamedTuple):
+    """x' = A x + B a + N(0, noise), at the cost x'Qx + a'Ra + 2 x'·cross·a."""
+
+    A: Float[Array, "*#T #Z N N"]
+    B: Float[Array, "*#T #Z N m"]
+    noise: Float[Array, "*#T #Z N N"]
+    Q: Float[Array, "*#T #Z N N"]
+    R: Float[Array, "*#T #Z m m"]
+    cross: Float[Array, "*#T #Z N m"]
+
+
+class ClosedLoop(NamedTuple):
+    """x' = F x + N(0, noise), at the expected cost x'·cost·x."""
+
+    F: Float[Array, "*#T #Z N N"]
+    noise: Float[Array, "*#T #Z N N"]
+    cost: Float[Array, "*#T #Z N N"]
+
+
+class System(NamedTuple):
+    stages: Stage
+    chain: Chain
+    terminal: Float[Array, "Z N N"]
+    modes: Float[Array, " Z"]
+    mean: Float[Array, "Z N"]
+    cov: Float[Array, "Z N N"]
+    discount: Float[Array, ""]
+    origin: Float[Array, "#T+1 1 n"]
+
+    @property
+    def horizon(self) -> int:
+        return len(self.chain)
+
+    @property
+    def start(self) -> Float[Array, "Z N N"]:
+        """E[x x'·1(mode)] at the first step."""
+        return self.modes[:, None, None] * (self.cov + outer(self.mean, self.mean))
+
+    @property
+    def weights(self) -> Float[Array, " T+1"]:
+        """What a unit of cost at each step adds to the total."""
+        return self.discount ** jnp.arange(self.horizon + 1, dtype=self.discount.dtype)
+
+
+def admit(problem: Problem) -> tuple[System, Int[Array, ""]]:
+    """Check a problem and lift it."""
+    problem, status = problem.admitted()
+    return lift(problem), status
+
+
+def admit_pair(problem: Problem, policy: Policy) -> tuple[System, Policy, Int[Array, ""]]:
+    """Check a problem and a policy for it."""
+    problem, status = problem.admitted()
+    policy, policy_status = policy.admitted(problem)
+    return lift(problem), policy, first_fault(status, policy_status)
+
+
+def lift(problem: Problem) -> System:
+    dynamics, cost, initial = problem.dynamics, problem.cost, problem.initial
+    modes, size = problem.num_modes, problem.num_states + 1
+    origin = lax.stop_gradient(cost.goal.mean(axis=1, keepdims=True))
+    to_error = translation(origin - cost.goal)
+
+    drift = matvec(dynamics.A, _before_end(origin)) - _after_start(origin) + dynamics.offset
+    stages = Stage(
+        A=add_constant(_pad(_append_column(dynamics.A, drift), 1, 0), 1),
+        B=_pad(dynamics.B, 1, 0),
+        noise=_pad(dynamics.noise, 1, 1),
+        Q=sandwich(_before_end(to_error).mT, _quadratic_form(cost.Q, _before_end(cost.q))),
+        R=cost.R,
+        cross=matmul(_before_end(to_error).mT, _append_column(cost.cross.mT, cost.r / 2).mT),
+    )
+    terminal = sandwich(to_error[-1].mT, _quadratic_form(cost.terminal, cost.q[-1]))
+    mean = jnp.pad(initial.mean - origin[0], ((0, 0), (0, 1)), constant_values=1)
+    return System(
+        stages=stages,
+        chain=jnp.broadcast_to(problem.chain, (problem.horizon, modes, modes)),
+        terminal=jnp.broadcast_to(terminal, (modes, size, size)),
+        modes=initial.modes,
+        mean=jnp.broadcast_to(mean, (modes, size)),
+        cov=jnp.broadcast_to(_pad(initial.cov, 1, 1), (modes, size, size)),
+        discount=problem.discount,
+        origin=origin,
+    )
+
+
+def close(stage: Stage, gain: Array, cov: Array | None = None) -> ClosedLoop:
+    """The stage under a ~ N(gain·x, cov)."""
+    coupling = matmul(stage.cross, gain)
+    cost = stage.Q + sandwich(gain.mT, stage.R) + coupling + coupling.mT
+    loop = ClosedLoop(stage.A + matmul(stage.B, gain), stage.noise, cost)
+    if cov is None:
+        return loop
+    noise = stage.noise + sandwich(stage.B, cov)
+    return loop._replace(noise=noise, cost=add_constant(cost, inner(stage.R, cov)))
+
+
+def lift_gain(system: System, policy: Policy) -> Gain:
+    at_origin = matvec(policy.gain, _before_end(system.origin)) + policy.offset
+    return _append_column(policy.gain, at_origin)
+
+
+def close_policy(system: System, policy: Policy) -> ClosedLoop:
+    return close(system.stages, lift_gain(system, policy), policy.cov)
+
+
+def as_policy(system: System, gain: Gain, cov: Array | None = None) -> Policy:
+    feedback = gain[..., :-1]
+    offset = gain[..., -1] - matvec(feedback, _before_end(system.origin))
+    if cov is None:
+        cov = jnp.zeros((*offset.shape, offset.shape[-1]), gain.dtype)
+    return _in_precision_of(gain, Policy(feedback, offset, cov))
+
+
+def as_quadratic(system: System, values: Float[Array, "T+1 Z N N"]) -> Quadratic:
+    matrix = values[..., :-1, :-1]
+    pull = matvec(matrix, system.origin)
+    linear = 2 * values[..., :-1, -1]
+    constant = values[..., -1, -1] + jnp.sum(system.origin * (pull - linear), axis=-1)
+    return _in_precision_of(values, Quadratic(matrix, linear - 2 * pull, constant))
+
+
+def translation(shift: Float[Array, "... n"]) -> Float[Array, "... N N"]:
+    """The matrix that takes [s; 1] to [s + shift; 1]."""
+    identity = lax.broadcast_to_rank(jnp.eye(shift.shape[-1], dtype=shift.dtype), shift.ndim + 1)
+    return add_constant(_pad(_append_column(identity, shift), 1, 0), 1)
+
+
+def add_constant(form: Float[Array, "... N N"], constant: Array | int) -> Float[Array, "... N N"]:
+    """Add to the entry that multiplies 1 by 1."""
+    last = jnp.arange(form.shape[-1]) == form.shape[-1] - 1
+    corner = lax.broadcast_to_rank(last[:, None] & last[None, :], form.ndim)
+    constant = lax.broadcast_to_rank(jnp.asarray(constant, form.dtype), form.ndim - 2)
+    return form + jnp.where(corner, constant[..., None, None], 0)
+
+
+def _quadratic_form(matrix: Array, vector: Array) -> Array:
+    return symmetrise(_pad(_append_column(matrix, vector), 1, 0))
+
+
+def _append_column(matrix: Array, column: Array) -> Array:
+    leading = jnp.broadcast_shapes(matrix.shape[:-1], column.shape)
+    matrix = jnp.broadcast_to(matrix, (*leading, matrix.shape[-1]))
+    return jnp.concatenate([matrix, jnp.broadcast_to(column, leading)[..., None]], axis=-1)
+
+
+def _pad(matrix: Array, rows: int, columns: int) -> Array:
+    return jnp.pad(matrix, [(0, 0)] * (matrix.ndim - 2) + [(0, rows), (0, columns)])
+
+
+def _before_end(path: Array) -> Array:
+    return path if len(path) == 1 else path[:-1]
+
+
+def _after_start(path: Array) -> Array:
+    return path if len(path) == 1 else path[1:]
+
+
+def _in_precision_of(array: Array, tree: Tree) -> Tree:
+    return jax.tree.map(lambda leaf: leaf.astype(array.dtype), tree)

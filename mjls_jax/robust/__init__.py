@@ -1,0 +1,1 @@
+"""The adversary who picks the chain, and policies that withstand it."""

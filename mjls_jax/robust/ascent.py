@@ -1,0 +1,117 @@
+"""Climbing from one chain to a local maximum of the cost, by Frank-Wolfe steps."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from mjls_jax.numerics.kernels import epsilon_of, matmul
+from mjls_jax.numerics.loops import select
+from mjls_jax.passes.backward import Values, policy_values, total_cost
+from mjls_jax.passes.forward import Flow, forward_pass
+from mjls_jax.passes.system import Chain, ClosedLoop, System
+from mjls_jax.robust.ball import Ball, Scores
+
+Scalar = Float[Array, ""]
+Probe = Callable[[Chain], tuple[Scalar, Scores]]  # a cost, and its gradient in the chain
+
+_SHORTEST_STEP = 1e-6
+
+
+class Peak(NamedTuple):
+    """Where an ascent stands."""
+
+    chain: Chain
+    cost: Scalar
+    gap: Scalar  # what the linearised cost could still gain inside the ball; NaN if unknown
+    scale: Scalar  # what tolerances are relative to
+    beta: Float[Array, "*rows"]
+    steps: Int[Array, ""]
+
+
+def no_peak(ball: Ball) -> Peak:
+    """What an empty slot holds: any peak is higher."""
+    zero = jnp.zeros((), ball.nominal.dtype)
+    beta = jnp.zeros_like(ball.radius)
+    return Peak(ball.nominal, zero - jnp.inf, zero + jnp.inf, zero, beta, jnp.int32(0))
+
+
+def scores_of(system: System, flow: Flow, values: Values) -> Scores:
+    """The gradient of the cost in the chain."""
+    after, later = (x.reshape(*x.shape[:2], -1) for x in (flow.after, values[1:]))
+    return system.weights[1:, None, None] * matmul(after, later.mT)
+
+
+def scale_of(cost: Scalar, chain: Chain, scores: Scores) -> Scalar:
+    """The largest expected cost to go, which is positive even if the total cancels to 0."""
+    return jnp.maximum(jnp.abs(cost), jnp.abs(jnp.sum(chain * scores, axis=(1, 2))).max())
+
+
+def against(system: System, loop: ClosedLoop) -> Probe:
+    """The probe for a fixed policy."""
+
+    def probe(chain: Chain) -> tuple[Scalar, Scores]:
+        values = policy_values(system, chain, loop)
+        scores = scores_of(system, forward_pass(system, chain, loop), values)
+        return overflow_to_infinity(total_cost(system, values)), scores
+
+    return probe
+
+
+def overflow_to_infinity(cost: Scalar) -> Scalar:
+    """An overflow often shows as NaN, which no comparison would take for the worst case."""
+    return jnp.where(jnp.isnan(cost), jnp.inf, cost)
+
+
+def ascend(
+    probe: Probe,
+    ball: Ball,
+    start: Chain,
+    tol: Scalar,
+    max_steps: Int[Array, ""] | int,
+    *,
+    beta: Array | None = None,
+    inside: Bool[Array, ""] | bool = True,
+    give_up: Callable[[Peak], Bool[Array, ""]] = lambda _: jnp.bool_(False),
+) -> Peak:
+    """Step towards the best chain for the linearised cost, until the gap is below tol·scale.
+
+    A start that is not `inside` the ball only lends its gradient to the first step.
+    """
+    eps = epsilon_of(start)
+    dual_tol = jnp.maximum(tol / 20, 8 * eps)
+
+    def step(state: tuple[Peak, Chain, Scalar]) -> tuple[Peak, Chain, Scalar]:
+        peak, target, length = state
+        direction = target - peak.chain
+        chain = jnp.where(length == 1, target, peak.chain + length * direction)
+        cost, scores = probe(chain)
+        next_target, root = ball.best(scores, peak.beta, dual_tol)
+        advantages = ball.advantages(scores)
+        gap = jnp.where(root.converged.all(), jnp.sum(advantages * (next_target - chain)), jnp.nan)
+        trial = Peak(chain, cost, gap, scale_of(cost, chain, scores), root.beta, peak.steps)
+
+        # Near the top the costs differ by round-off, and the slope has to judge instead.
+        slope = jnp.sum(advantages * direction)
+        level = (cost >= peak.cost - eps ** (2 / 3) * peak.scale) & (slope >= -peak.gap)
+        first = peak.cost == -jnp.inf
+        better = first | (cost >= peak.cost) | level
+        secant = jnp.where(slope < peak.gap, length * peak.gap / (peak.gap - slope), 1)
+        length = jnp.where(better, jnp.clip(secant, 0.1, 1), jnp.clip(secant, length / 10, length / 2))
+
+        outside = (peak.steps == 0) & ~jnp.asarray(inside)
+        usable = jnp.isfinite(next_target).all()
+        target = jnp.where(better, jnp.where(usable, next_target, ball.nominal), target)
+        peak = select(better & ~outside, trial, peak)
+        return peak._replace(steps=peak.steps + 1), target, jnp.where(first, 1, length)
+
+    def unfinished(state: tuple[Peak, Chain, Scalar]) -> Bool[Array, ""]:
+        peak, _, length = state
+        climbing = (peak.gap > tol * peak.scale) & (length > _SHORTEST_STEP) & ~give_up(peak)
+        unstarted = (peak.cost == -jnp.inf) & (peak.steps < 2)
+        return unstarted | (climbing & (peak.steps < max_steps))
+
+    peak = no_peak(ball) if beta is None else no_peak(ball)._replace(beta=beta)
+    return lax.while_loop(unfinished, step, (peak, start, jnp.ones_like(peak.cost)))[0]

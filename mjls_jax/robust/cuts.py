@@ -1,0 +1,90 @@
+"""A step on the gains that lowers the highest of several chains' costs."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float
+
+from mjls_jax.numerics import kernels
+from mjls_jax.numerics.kernels import matmul
+from mjls_jax.numerics.simplex import minimise_on_simplex
+from mjls_jax.passes.backward import action_terms, policy_values, total_cost
+from mjls_jax.passes.forward import forward_pass
+from mjls_jax.passes.system import Chain, ClosedLoop, Gain, System
+from mjls_jax.robust.ascent import Scalar, overflow_to_infinity, scores_of
+from mjls_jax.robust.ball import Scores
+
+Weights = Float[Array, " slots"]
+
+_IDLE_SHARE = 1e-3  # of the metric, so that it covers the states that only idle chains reach
+
+
+class Cut(NamedTuple):
+    """One chain's cost near the current gains K. Its gradient is 2·misfit·X."""
+
+    cost: Scalar
+    misfit: Gain  # HK + N, which is zero for the best reply to this chain
+    H: Float[Array, "T Z m m"]
+    X: Float[Array, "T Z N N"]
+
+
+class Plan(NamedTuple):
+    step: Gain
+    weights: Weights
+    spread: Scalar  # how far the weighted cost lies below the highest
+    slope: Scalar  # the squared length of the weighted gradient, in units of cost
+
+
+def cut_at(system: System, gain: Gain, loop: ClosedLoop, chain: Chain) -> tuple[Cut, Scores]:
+    values, flow = policy_values(system, chain, loop), forward_pass(system, chain, loop)
+    H, N = action_terms(system.stages, jax.vmap(kernels.mix)(system.discount * chain, values[1:]))
+    X = system.weights[:-1, None, None, None] * flow.before
+    cost = overflow_to_infinity(total_cost(system, values))
+    return Cut(cost, matmul(H, gain) + N, H, X), scores_of(system, flow, values)
+
+
+def plan_step(
+    cuts: Cut,
+    live: Bool[Array, " slots"],
+    weights: Weights,
+    damping: Scalar | float = 1.0,
+    settle_unexcited: bool = False,
+) -> Plan:
+    """Minimise the highest linearised cost plus a quadratic in the step.
+
+    The quadratic is Newton's for each time and mode, averaged with the last step's `weights`.
+    Gains on states that never occur have no gradient. With `settle_unexcited` they move to the
+    weighted Riccati gain, which makes the solution unique.
+    """
+    shares = jnp.where(live, jnp.maximum(weights, 0) + _IDLE_SHARE / len(live), 0)
+    left = kernels.whitener(kernels.mix(shares[None], lax.stop_gradient(cuts.H))[0])
+    # Counting each X by its own curvature makes the average exact for a single action.
+    curvature = jnp.sum(matmul(left.mT, left)[None] * cuts.H, axis=(-2, -1)) / left.shape[-1]
+    X = jnp.sum((shares[:, None, None] * curvature)[..., None, None] * cuts.X, axis=0)
+    ridge = _ridge(jnp.sum(shares[:, None, None, None] * kernels.diagonal(cuts.X), axis=0))
+    right = kernels.whitener(lax.stop_gradient(kernels.add_diagonal(X, ridge)))
+
+    gradients = matmul(cuts.misfit, cuts.X)
+    if settle_unexcited:
+        gradients += cuts.misfit * ridge[None, :, :, None]
+    whitened = jnp.where(live[:, None, None, None, None], matmul(matmul(left, gradients), right.mT), 0)
+    flat = whitened.reshape(len(live), -1)
+    highest = jnp.where(live, cuts.cost, -jnp.inf).max()
+    deficits = jnp.where(live, highest - cuts.cost, 0)
+    noise = 4 * kernels.epsilon_of(highest) * jnp.abs(highest)
+    gram = 2 * matmul(flat, flat.T) / damping
+    weights = minimise_on_simplex(gram, -deficits, live, weights, noise)
+
+    mean = kernels.mix(weights[None], whitened)[0]
+    step = -matmul(matmul(left.mT, mean), right) / damping
+    return Plan(step, weights, jnp.sum(weights * deficits), 2 * jnp.sum(mean**2))
+
+
+def _ridge(second: Float[Array, "T Z N"]) -> Float[Array, "T Z N"]:
+    """A sliver of each state's own second moment, so that units do not matter."""
+    tiny = kernels.tiny_of(second)
+    typical = lax.stop_gradient(second.max((0, 1), keepdims=True))
+    typical = jnp.where(typical > tiny, typical, 1)
+    return kernels.epsilon_of(second) ** 0.5 * jnp.where(second > tiny, second, typical)
