@@ -1,7 +1,53 @@
-from mjls_jax.model.parts import *
-from mjls_jax.model.problem import *
+"""Distributionally robust control of Markov jump linear systems."""
+
+from mjls_jax import examples
+from mjls_jax.control.guided import GuidedSearch, PolicyStep, guided_search, policy_step
+from mjls_jax.control.nominal import Solution, solve
+from mjls_jax.model.parts import Cost, Dynamics, Initial
 from mjls_jax.model.policy import Policy
+from mjls_jax.model.problem import Problem, stack
+from mjls_jax.model.quadratic import Quadratic
 from mjls_jax.model.random import random_problem
-from mjls_jax.passes.evaluate import evaluate
-from mjls_jax.passes.simulate import simulate
-from mjls_jax.control.nominal import solve
+from mjls_jax.numerics.status import Result, Status
+from mjls_jax.passes.evaluate import Evaluation, evaluate
+from mjls_jax.passes.forward import Moments
+from mjls_jax.passes.simulate import Simulation, simulate
+from mjls_jax.robust.alternate import Alternation, alternate
+from mjls_jax.robust.ball import RowBudget
+from mjls_jax.robust.chains import chain_kl, interpolate_chains
+from mjls_jax.robust.solve import RobustSolution, solve_robust
+from mjls_jax.robust.worst_case import WorstCase, worst_case
+
+__all__ = [
+    "Alternation",
+    "Cost",
+    "Dynamics",
+    "Evaluation",
+    "GuidedSearch",
+    "Initial",
+    "Moments",
+    "Policy",
+    "PolicyStep",
+    "Problem",
+    "Quadratic",
+    "Result",
+    "RobustSolution",
+    "RowBudget",
+    "Simulation",
+    "Solution",
+    "Status",
+    "WorstCase",
+    "alternate",
+    "chain_kl",
+    "evaluate",
+    "examples",
+    "guided_search",
+    "interpolate_chains",
+    "policy_step",
+    "random_problem",
+    "simulate",
+    "solve",
+    "solve_robust",
+    "stack",
+    "worst_case",
+]

@@ -34,10 +34,15 @@ def read_number(name: str, value: Numbers) -> Float[Array, ""]:
     return _NUMBER.read(name, value, {})
 
 
+def read_count(name: str, value: Any) -> Int[Array, ""]:
+    """A bound on a loop. It fixes no shape, so it may be traced."""
+    if is_traced(value):
+        return value.astype(jnp.int32)
+    return np.int32(min(whole_number(name, value, least=0), 2**30))  # type: ignore[return-value]
+
+
 def read_limits(tol: Numbers | None, max_steps: Any) -> Limits:
-    if not is_traced(max_steps):
-        max_steps = np.int32(min(whole_number("max_steps", max_steps, least=0), 2**30))
-    return Limits(None if tol is None else read_number("tol", tol), max_steps)
+    return Limits(None if tol is None else read_number("tol", tol), read_count("max_steps", max_steps))
 
 
 def read_schedule(epsilon: Numbers, iterations: int) -> Float[Array, " iterations"]:

@@ -75,6 +75,10 @@ def outer(x: Float[Array, "... n"], y: Float[Array, "... m"]) -> Float[Array, ".
     return x[..., :, None] * y[..., None, :]
 
 
+def squared_distances(a: Float[Array, "i n"], b: Float[Array, "j n"]) -> Float[Array, "i j"]:
+    return jnp.sum(a * a, axis=-1)[:, None] + jnp.sum(b * b, axis=-1)[None] - 2 * matmul(a, b.T)
+
+
 def symmetrise(a: Float[Array, "... n n"]) -> Float[Array, "... n n"]:
     return a / 2 + a.mT / 2
 

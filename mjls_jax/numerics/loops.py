@@ -71,18 +71,12 @@ def map_where(
     """Map over the slots that are wanted; the rest get their entry of `otherwise`."""
     if not prefers_sequence():
         return select(wanted, jax.vmap(function)(inputs), otherwise)
-    order = jnp.nonzero(wanted, size=len(wanted))[0]
 
-    def fill(rank: Array, outputs: Tree) -> Tree:
-        slot = order[rank]
-        output = function(take(inputs, slot))
-        return jax.tree.map(
-            lambda all_slots, one: lax.dynamic_update_index_in_dim(all_slots, one, slot, 0),
-            outputs,
-            output,
-        )
+    def visit(slot: tuple[Array, Any, Tree]) -> Tree:
+        wanted, inputs, otherwise = slot
+        return lax.cond(wanted, lambda: function(inputs), lambda: otherwise)
 
-    return lax.fori_loop(0, wanted.sum(), fill, otherwise)
+    return lax.map(visit, (wanted, inputs, otherwise))
 
 
 def run_search(search: Callable[..., Tree], *arguments: Any) -> Tree:

@@ -5,7 +5,7 @@ from jax import lax
 from jax.scipy.linalg import cho_solve
 from jaxtyping import Array, Bool, Float
 
-from mjls_jax.numerics.kernels import epsilon_of, tiny_of
+from mjls_jax.numerics.kernels import epsilon_of, identity_like, tiny_of
 
 Vector = Float[Array, " M"]
 
@@ -23,37 +23,48 @@ def minimise_on_simplex(
     it settles the split between duplicates, and vanishes once the weights stop changing.
     A weight leaves 0 only for a reward above the `noise`, which keeps duplicates out.
     """
-    eps, size = epsilon_of(gram), len(start)
-    lengths = jnp.diagonal(gram)
-    ridge = 32 * eps * (lengths + jnp.sum(start * lengths)) + tiny_of(gram)
-    gram, reward = gram + jnp.diag(ridge), reward + ridge * start
-
-    def descent(weights: Vector) -> Vector:
-        pull = reward - jnp.sum(gram * weights[None], axis=-1)
-        return pull - jnp.sum(weights * pull)
+    size = len(start)
+    lengths = lax.stop_gradient(jnp.diagonal(gram))
+    ridge = 32 * epsilon_of(gram) * (lengths + jnp.sum(start * lengths)) + tiny_of(gram)
+    programme = (gram + jnp.diag(ridge), reward + ridge * start)
+    frozen, threshold = lax.stop_gradient((programme, ridge + noise))
 
     def step(state: tuple) -> tuple:
         weights, free, _, count = state
-        # Trading weight with the heaviest entry keeps the sum at 1.
-        pivot = jnp.argmax(weights)
-        others = free & (jnp.arange(size) != pivot)
-        reduced = gram - gram[pivot][None] - gram[pivot][:, None] + gram[pivot, pivot]
-        reduced = jnp.where(others[:, None] & others[None], reduced, jnp.eye(size, dtype=gram.dtype))
-        pull = descent(weights)
-        factor = lax.linalg.cholesky(reduced, symmetrize_input=False)
-        move = cho_solve((factor, True), jnp.where(others, pull - pull[pivot], 0))
-        move = jnp.where(jnp.isfinite(move).all(), move.at[pivot].set(-move.sum()), 0)
-
+        move = _move_to_optimum(*frozen, weights, free)
         room = jnp.where(move < 0, weights / -move, jnp.inf)
         length = jnp.minimum(room.min(), 1)
         free &= room > length
         weights = jnp.where(free, jnp.maximum(weights + length * move, 0), 0)
         weights /= weights.sum()
 
-        gain = jnp.where(allowed & ~free, descent(weights) - ridge - noise, 0)
+        pull = _pull(*frozen, weights)
+        gain = jnp.where(allowed & ~free, pull - jnp.sum(weights * pull) - threshold, 0)
         enters = (length == 1) & (gain.max() > 0)
         free |= enters & (jnp.arange(size) == jnp.argmax(gain))
         return weights, free, (length < 1) | enters, count + 1
 
     state = (start, start > 0, jnp.bool_(True), jnp.int32(0))
-    return lax.while_loop(lambda state: state[2] & (state[3] < 3 * size), step, state)[0]
+    weights = lax.while_loop(lambda state: state[2] & (state[3] < 3 * size), step, state)[0]
+    # While the same weights stay positive, the move to their optimum is linear and exact.
+    return lax.custom_root(
+        lambda near: -_move_to_optimum(*programme, near, weights > 0),
+        weights,
+        solve=lambda _, weights: weights,
+        tangent_solve=lambda _, tangent: tangent,
+    )
+
+
+def _pull(gram: Array, reward: Vector, weights: Vector) -> Vector:
+    return reward - jnp.sum(gram * weights[None], axis=-1)
+
+
+def _move_to_optimum(gram: Array, reward: Vector, weights: Vector, free: Array) -> Vector:
+    """The best change to the free weights that keeps their sum, whatever their signs."""
+    pivot = jnp.argmax(weights)
+    others = free & (jnp.arange(len(free)) != pivot)
+    reduced = gram - gram[pivot][None] - gram[pivot][:, None] + gram[pivot, pivot]
+    reduced = jnp.where(others[:, None] & others[None], reduced, identity_like(gram))
+    pull = _pull(gram, reward, weights)
+    move = cho_solve((jnp.linalg.cholesky(reduced), True), jnp.where(others, pull - pull[pivot], 0))
+    return jnp.where(jnp.isfinite(move).all(), move.at[pivot].add(-move.sum()), 0)

@@ -7,10 +7,9 @@ from typing import Any, TypeVar
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax import lax
-from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Bool
 
+from mjls_jax.numerics.implicit import nan_unless_zero, perturbed
 from mjls_jax.numerics.status import Result, has_failed
 
 Outcome = TypeVar("Outcome", bound=Result)
@@ -30,14 +29,12 @@ def solver(
         @functools.partial(jax.jit, static_argnames=static)
         @functools.wraps(function)
         def compiled(*arguments: Any, **options: Any) -> Outcome:
-            leaves, structure = jax.tree.flatten(arguments)
-
-            def run(leaves: list[Array]) -> Outcome:
-                return _blank_failure(function(*structure.unflatten(leaves), **options))
+            def run(arguments: tuple) -> Outcome:
+                return _blank_failure(function(*arguments, **options))
 
             guarded = jax.custom_jvp(run)
             guarded.defjvp(functools.partial(_jvp, run, differentiable), symbolic_zeros=True)
-            return guarded(leaves)
+            return guarded(arguments)
 
         return compiled
 
@@ -52,38 +49,19 @@ def _blank_failure(result: Outcome) -> Outcome:
 
 
 def _jvp(run: Callable, differentiable: Callable, primals: tuple, tangents: tuple) -> tuple:
-    (leaves,), (leaf_tangents,) = primals, tangents
-    moving = {i: t for i, t in enumerate(leaf_tangents) if not isinstance(t, SymbolicZero)}
-
-    def run_moving(moved: dict[int, Array]) -> Result:
-        return run([moved.get(i, leaf) for i, leaf in enumerate(leaves)])
-
-    point = {i: leaves[i] for i in moving}
-    result, linear = jax.linearize(run_moving, point)
+    moved, point, moving = perturbed(primals[0], tangents[0])
+    result, linear = jax.linearize(lambda point: run(moved(point)), point)
     sound = differentiable(result)
     # Transposed, this `where` discards the NaN that a failed solve sends back to its inputs.
     tangent = linear({i: jnp.where(sound, t, 0) for i, t in moving.items()})
 
     anchor = sum(leaf.sum() for leaf in point.values())
-    taint = sum(_nan_unless_zero(jnp.where(sound, 0, t), anchor).sum() for t in moving.values())
+    taint = sum(nan_unless_zero(jnp.where(sound, 0, t), anchor).sum() for t in moving.values())
 
     def taint_unsound(leaf: Array) -> Array:
         if not eqx.is_inexact_array(leaf):
             return leaf
-        tainted = _nan_unless_zero(jnp.broadcast_to(taint, leaf.shape).astype(leaf.dtype), anchor)
+        tainted = nan_unless_zero(jnp.broadcast_to(taint, leaf.shape).astype(leaf.dtype), anchor)
         return jnp.where(sound, leaf, tainted)
 
     return result, jax.tree.map(taint_unsound, tangent)
-
-
-def _nan_unless_zero(tangent: Array, anchor: Any) -> Array:
-    """A linear map, as far as autodiff knows, that sends 0 to 0 and all else to NaN.
-
-    It depends on `anchor` in form only, so that higher derivatives are NaN too and not 0.
-    """
-
-    def solve(_: Callable, x: Array) -> Array:
-        return jnp.where(x == 0, x, jnp.nan)
-
-    factor = anchor.astype(tangent.dtype)
-    return lax.custom_linear_solve(lambda x: factor * x, tangent, solve, symmetric=True)

@@ -81,14 +81,13 @@ def ascend(
     A start that is not `inside` the ball only lends its gradient to the first step.
     """
     eps = epsilon_of(start)
-    dual_tol = jnp.maximum(tol / 20, 8 * eps)
 
     def step(state: tuple[Peak, Chain, Scalar]) -> tuple[Peak, Chain, Scalar]:
         peak, target, length = state
         direction = target - peak.chain
         chain = jnp.where(length == 1, target, peak.chain + length * direction)
         cost, scores = probe(chain)
-        next_target, root = ball.best(scores, peak.beta, dual_tol)
+        next_target, root = ball.best(scores, peak.beta, tol / 20)
         advantages = ball.advantages(scores)
         gap = jnp.where(root.converged.all(), jnp.sum(advantages * (next_target - chain)), jnp.nan)
         trial = Peak(chain, cost, gap, scale_of(cost, chain, scores), root.beta, peak.steps)

@@ -14,7 +14,7 @@ from mjls_jax.model.parts import Numbers
 from mjls_jax.model.values import NON_NEGATIVE
 from mjls_jax.numerics.dual import DualRoot, Optimiser, default_steps, solve_dual, with_derivatives
 from mjls_jax.numerics.entropy import below_best, tilt
-from mjls_jax.numerics.kernels import divide_or_zero, epsilon_of, matmul
+from mjls_jax.numerics.kernels import divide_or_zero, epsilon_of, squared_distances
 from mjls_jax.numerics.status import Status, unless
 from mjls_jax.passes.system import Chain, System
 
@@ -49,14 +49,14 @@ class Ball(eqx.Module):
     radius: Float[Array, ""] | Float[Array, "T Z"]
     dual: Optimiser = eqx.field(static=True, default=None)
 
-    def best(
-        self, scores: Scores, guess: Array, tol: Array | float, differentiable: bool = False
-    ) -> tuple[Chain, DualRoot]:
+    @jax.jit
+    def best(self, scores: Scores, guess: Array, tol: Array | float = 0.0) -> tuple[Chain, DualRoot]:
         """The chain of greatest Σ chain·scores, which is ∝ nominal·exp(β·scores), and its β.
 
         `guess` is an earlier β, or 0 for none. The fraction `tol` of the radius may go unspent.
         """
-        best = functools.partial(_best_tilt, tol=tol, dual=self.dual, differentiable=differentiable)
+        tol = jnp.maximum(lax.stop_gradient(tol), 8 * epsilon_of(scores)).astype(scores.dtype)
+        best = functools.partial(_best_tilt, tol=tol, dual=self.dual)
         for _ in self.radius.shape:
             best = jax.vmap(best)
         return best(self.nominal, self.advantages(scores), self.radius, guess)
@@ -76,8 +76,7 @@ class Ball(eqx.Module):
 
 def are_twins(a: Float[Array, "i size"], b: Float[Array, "j size"]) -> Bool[Array, "i j"]:
     """Which positions are so close that they belong to one local maximum."""
-    sizes = jnp.sum(a * a, axis=-1)[:, None] + jnp.sum(b * b, axis=-1)[None]
-    return sizes - 2 * matmul(a, b.T) <= _TWIN_DISTANCE**2 * sizes
+    return squared_distances(a, b) <= 2 * _TWIN_DISTANCE**2 * jnp.sum(a * a, axis=-1, keepdims=True)
 
 
 def _best_tilt(
@@ -88,7 +87,6 @@ def _best_tilt(
     *,
     tol: Array | float,
     dual: Optimiser,
-    differentiable: bool,
 ) -> tuple[Array, DualRoot]:
     """`Ball.best` for the rows that share one radius."""
     spread = lax.stop_gradient(-advantages.min())
@@ -113,10 +111,9 @@ def _best_tilt(
         )
 
     root = search(*lax.stop_gradient((nominal, unit, radius, guess * spread)))
-    if differentiable:
-        # With budget to spare each row is at a corner, where small changes leave it.
-        unit = jnp.where(root.slack, lax.stop_gradient(unit), unit)
-        root = with_derivatives(root, functools.partial(kl, nominal, unit), radius)
+    # With budget to spare each row is at a corner, where small changes leave it.
+    unit = jnp.where(root.slack, lax.stop_gradient(unit), unit)
+    root = with_derivatives(root, functools.partial(kl, nominal, unit), radius)
     chain = tilt(nominal, root.beta * unit)[0]
     return chain, root._replace(beta=divide_or_zero(root.beta, spread), slack=root.slack | (spread == 0))
 

@@ -69,14 +69,16 @@ def join(bundle: Bundle, peaks: Peak, wanted: Bool[Array, " slots"]) -> tuple[Bu
     return Bundle(chains, betas, bundle.live | new, jnp.where(new, 0, bundle.idle), bundle.weights), new
 
 
-def highest_cost(system: System, gain: Gain, bundle: Bundle) -> Scalar:
+def costs_of(
+    system: System, gain: Gain, chains: Float[Array, "slots T Z Z"], live: Bool[Array, " slots"]
+) -> Float[Array, " slots"]:
+    """The cost under each live chain, and −∞ for the rest."""
     loop = close(system.stages, gain)
 
     def cost(chain: Chain) -> Scalar:
         return overflow_to_infinity(total_cost(system, policy_values(system, chain, loop)))
 
-    nothing = jnp.full_like(bundle.weights, -jnp.inf)
-    return map_where(cost, bundle.live, bundle.chains, nothing).max()
+    return map_where(cost, live, chains, jnp.full(len(live), -jnp.inf, gain.dtype))
 
 
 def descend(
@@ -115,7 +117,7 @@ def descend(
             (bundle.chains, bundle.betas),
             repeat(no_peak(ball), slots),
         )
-        trial_cost = jnp.maximum(highest_cost(system, trial, bundle), peaks.cost.max())
+        trial_cost = jnp.maximum(costs_of(system, trial, bundle.chains, bundle.live).max(), peaks.cost.max())
         # An ascent that only began to climb shows nothing that the bundle lacks.
         bundle, new = join(bundle, peaks, (peaks.steps > 1) & jnp.isfinite(peaks.cost))
 

@@ -63,7 +63,9 @@ def plan_step(
     # Counting each X by its own curvature makes the average exact for a single action.
     curvature = jnp.sum(matmul(left.mT, left)[None] * cuts.H, axis=(-2, -1)) / left.shape[-1]
     X = jnp.sum((shares[:, None, None] * curvature)[..., None, None] * cuts.X, axis=0)
-    ridge = _ridge(jnp.sum(shares[:, None, None, None] * kernels.diagonal(cuts.X), axis=0))
+    # A settled solution depends on the ridge, so that must not depend on the last step.
+    ridge_shares = live.astype(X.dtype) / live.sum().astype(X.dtype) if settle_unexcited else shares
+    ridge = _ridge(kernels.mix(ridge_shares[None], kernels.diagonal(cuts.X))[0])
     right = kernels.whitener(lax.stop_gradient(kernels.add_diagonal(X, ridge)))
 
     gradients = matmul(cuts.misfit, cuts.X)

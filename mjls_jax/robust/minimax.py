@@ -14,7 +14,7 @@ from mjls_jax.passes.forward import forward_pass
 from mjls_jax.passes.system import Chain, Gain, System, close
 from mjls_jax.robust.ascent import Peak, Probe, Scalar, against, ascend, no_peak, scores_of
 from mjls_jax.robust.ball import Ball, Scores
-from mjls_jax.robust.bundle import Bundle, bundle_of, descend, highest_cost, join
+from mjls_jax.robust.bundle import Bundle, bundle_of, costs_of, descend, join
 from mjls_jax.robust.search import Effort, search
 
 _ASCENT_STEPS = 300
@@ -80,7 +80,7 @@ def minimax(
         near_top = peaks.cost >= jnp.minimum(descent.cost, cost) - 0.1 * (cost - lower.cost)
         bundle, _ = join(bundle, peaks, jnp.isfinite(peaks.cost) & near_top & (jnp.arange(slots) < slots // 2))
         over = confirmed | stuck | last_chance
-        audit = over & ~state.audited & (highest_cost(system, nominal, bundle) < best.peaks.cost[0] - margin)
+        audit = over & ~state.audited & (costs_of(system, nominal, bundle.chains, bundle.live).max() < best.peaks.cost[0] - margin)
         gain = jnp.where(audit, nominal, jnp.where(state.audit, best.gain, gain))
         return _State(best, gain, bundle, audit, state.audited | audit, over & ~audit, steps, state.rounds + 1)
 

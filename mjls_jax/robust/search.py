@@ -8,16 +8,17 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from mjls_jax.numerics.loops import map_where, put, repeat, take
-from mjls_jax.passes.system import Chain
 from mjls_jax.robust.ascent import Peak, Probe, Scalar, ascend, no_peak
 from mjls_jax.robust.ball import Ball, are_twins
+from mjls_jax.robust.starts import draw_start
 
 DEFAULT_STARTS = 512
 
 _BATCH = 8
-_FEWEST_STARTS = 16
+_FEWEST_STARTS = 32
 _STARTS_PER_PEAK = 32
-_LONGEST_WINDOW = 64  # over more steps, a wild chain's gradient overflows or says little
+_PROMISING = 0.3  # peaks within this fraction of the highest earn starts, and are varied
+_MOST_VARIED = 24
 _HOPELESS = 0.02  # an ascent is dropped once its gap is this fraction of its deficit
 
 
@@ -56,6 +57,8 @@ def search(
         archive, batch = state
         known, from_seed = archive.peaks.cost, batch < seed_batches
         numbers = batch * _BATCH + jnp.arange(_BATCH, dtype=jnp.int32)
+        ranking = jnp.argsort(-known)
+        promising = jnp.minimum(_is_promising(known, archive.peaks).sum(), _MOST_VARIED)
 
         def give_up(peak: Peak) -> Bool[Array, ""]:
             twins = are_twins(ball.position(peak.chain)[None], archive.positions)[0]
@@ -63,7 +66,9 @@ def search(
             return hopeless | jnp.any(twins & (known >= peak.cost))
 
         def climb(number: Array) -> Peak:
-            fresh = _random_start(jax.random.fold_in(key, number), ball, archive.peaks)
+            # Later attempts go further along the sequence, and so do not repeat earlier ones.
+            draw = number + 1024 * (attempt % 16)
+            fresh = draw_start(key, draw, ball.nominal, archive.peaks.chain, ranking, promising)
             start = jnp.where(from_seed, seeds[seed_order[number % slots]], fresh)
             return ascend(
                 probe, ball, start, effort.tol, effort.max_steps, inside=from_seed, give_up=give_up
@@ -95,34 +100,9 @@ def _record(archive: _Archive, found: tuple[Peak, Array]) -> tuple[_Archive, Non
     slot = jnp.where(twins.any(), jnp.argmax(jnp.where(twins, known, -jnp.inf)), jnp.argmin(known))
     slot = jnp.where(peak.cost > known[slot], slot, len(known))
     peaks, positions = put((archive.peaks, archive.positions), slot, found)
-    novel = ~twins.any() & (peak.cost > -jnp.inf)
-    return _Archive(peaks, positions, archive.distinct + novel), None
+    novel = ~twins.any() & _is_promising(peak.cost, peaks)
+    return _Archive(peaks, positions, archive.distinct + novel.astype(jnp.int32)), None
 
 
-def _random_start(key: Array, ball: Ball, peaks: Peak) -> Chain:
-    """A chain that does something drastic for a stretch of time, however far outside the ball.
-
-    Its gradient shows what a run of unlikely transitions would cost together. The gradient at
-    a chain inside the ball shows only what each would cost alone.
-    """
-    horizon, modes, _ = ball.nominal.shape
-    draws = jax.random.uniform(key, (horizon * modes * modes + 6,), ball.nominal.dtype)
-    kind, width, place, whole, parent, rank = draws[:6]
-    noise = draws[6:].reshape(ball.nominal.shape)
-    noise = jnp.log((noise + 1e-6) / (1 - noise))
-
-    # A chain of random rows, one path of modes, or one mode to enter and stay in.
-    logits = jnp.where(kind < 0.5, 1.2 * noise, 8 * jnp.where(kind < 0.8, noise[:, :1], noise[:1, :1]))
-    wild = jax.nn.softmax(jnp.where(ball.nominal > 0, logits, -jnp.inf))
-
-    longest = min(horizon, _LONGEST_WINDOW)
-    length = jnp.where(whole < 0.5, longest, jnp.ceil(longest**width))
-    # Early steps matter most often, as the state has yet to settle.
-    first = jnp.floor((horizon - length + 2) ** place) - 1
-    steps = jnp.arange(horizon, dtype=first.dtype)
-    window = (first <= steps) & (steps < first + length)
-
-    known = jnp.minimum(jnp.sum(peaks.cost > -jnp.inf), 8).astype(rank.dtype)
-    high = jnp.argsort(-peaks.cost)[(rank * known).astype(jnp.int32)]
-    elsewhere = jnp.where(parent < 0.5, ball.nominal, peaks.chain[high])
-    return jnp.where(window[:, None, None], wild, elsewhere)
+def _is_promising(cost: Array, peaks: Peak) -> Array:
+    return cost >= peaks.cost.max() - _PROMISING * peaks.scale.max()

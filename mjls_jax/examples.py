@@ -1,0 +1,56 @@
+"""Ready problems."""
+
+import numpy as np
+from scipy.linalg import expm
+
+from mjls_jax.model.parts import Cost, Dynamics, Initial
+from mjls_jax.model.problem import Problem
+
+
+def samuelson(horizon: int = 20) -> Problem:
+    """Samuelson's multiplier-accelerator economy, in three regimes: normal, boom and slump.
+
+    The state is last period's and this period's national income, as deviations from the
+    target, and the action is government spending. A, B, Q, R and the chain are those of Costa
+    and Aya, Automatica 38 (2002), as recorded in github.com/rafaelbeirigo/mjlstd. The initial
+    state and the noise are not theirs.
+    """
+    factors = np.array(
+        [
+            [[1.8974, -2.0028], [0.0, 0.9268]],
+            [[3.1623, -0.9487], [0.0, 2.6646]],
+            [[2.2361, -2.0125], [0.0, 0.6708]],
+        ]
+    )
+    dynamics = Dynamics(
+        A=[[[0, 1], [-2.5, 3.2]], [[0, 1], [-4.3, 4.5]], [[0, 1], [5.3, -5.2]]],
+        B=[[[0], [1]]],
+        noise=np.diag([0, 0.01]),
+    )
+    return Problem(
+        dynamics=dynamics,
+        chain=[[0.67, 0.17, 0.16], [0.30, 0.47, 0.23], [0.26, 0.10, 0.64]],
+        cost=Cost(Q=factors.mT @ factors, R=np.reshape([2.6, 1.165, 1 / 0.9], (3, 1, 1))),
+        initial=Initial(mean=[1.0, 1.0], cov=0.01),
+        horizon=horizon,
+    )
+
+
+def failing_actuator(horizon: int = 30, failure: float = 0.02, recovery: float = 0.6) -> Problem:
+    """An inverted pendulum whose motor cuts out (mode 1) and comes back (mode 0).
+
+    The state is the angle from upright in rad and its rate, and the action is a torque in N·m.
+    A mass of 1 kg sits on a rod of 0.5 m, linearised about upright and sampled every 50 ms.
+    `failure` and `recovery` are the probabilities that the mode changes in one step.
+    """
+    gravity, length, mass, period = 9.81, 0.5, 1.0, 0.05
+    # With the torque as a third, constant state, one exponential holds both A and B.
+    step = expm(period * np.array([[0, 1, 0], [gravity / length, 0, 1 / (mass * length**2)], [0, 0, 0]]))
+    A, B = step[:2, :2], step[:2, 2:]
+    return Problem(
+        dynamics=Dynamics(A=[A, A], B=[B, 0 * B], noise=np.diag([1e-6, 1e-3])),
+        chain=[[1 - failure, failure], [recovery, 1 - recovery]],
+        cost=Cost(Q=np.diag([10.0, 0.1]), R=1.0, terminal=np.diag([250.0, 10.0])),
+        initial=Initial(mean=[0.2, 0.0], cov=np.diag([1e-4, 1e-3]), modes=[1, 0]),
+        horizon=horizon,
+    )

@@ -1,0 +1,55 @@
+"""From a solution that is good in cost to one that is exact, and so has derivatives.
+
+A search stops when the cost is right, which leaves an error of about √tol in chains and gains.
+Each optimum is the fixed point of an update. Accelerating that update removes the error, and
+the implicit rule on the same update gives derivatives.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.flatten_util import ravel_pytree
+from jaxtyping import Array, Bool, Int
+
+from mjls_jax.numerics.fixed_point import find_fixed_point
+from mjls_jax.numerics.implicit import implicit_root
+from mjls_jax.numerics.kernels import epsilon_of
+from mjls_jax.numerics.loops import Tree
+
+
+def polish(
+    update: Callable[[Tree], Tree], start: Tree, units: Tree, max_steps: Int[Array, ""] | int
+) -> tuple[Tree, Bool[Array, ""]]:
+    """A fixed point near `start`, and whether it was found. `units` makes entries comparable."""
+    step, origin, restore = _in_units(update, start, units)
+    eps = epsilon_of(origin)
+    point, error = find_fixed_point(step, origin, eps**0.75, max_steps)
+    return restore(point), error <= eps**0.4
+
+
+def follow(update: Callable[[Tree], Tree], solution: Tree, units: Tree, exact: Array) -> Tree:
+    """The solution, with the derivatives of a fixed point. Unless `exact`, they are NaN."""
+    step, origin, restore = _in_units(update, solution, units)
+    return restore(implicit_root(lambda point: point - step(point), origin, exact))
+
+
+def chain_units(chains: Array) -> Array:
+    """A rare transition matters in proportion to its own size, as in the KL."""
+    return jnp.sqrt(lax.stop_gradient(chains) + epsilon_of(chains))
+
+
+def _in_units(update: Callable[[Tree], Tree], start: Tree, units: Tree) -> tuple[Any, Array, Any]:
+    base, unravel = ravel_pytree(lax.stop_gradient(start))
+    scale, _ = ravel_pytree(jax.tree.map(lambda unit, x: jnp.broadcast_to(unit, x.shape), units, start))
+    scale = lax.stop_gradient(scale)
+
+    def restore(point: Array) -> Tree:
+        return unravel(base + scale * point)
+
+    def step(point: Array) -> Array:
+        return (ravel_pytree(update(restore(point)))[0] - base) / scale
+
+    return step, jnp.zeros_like(base), restore
