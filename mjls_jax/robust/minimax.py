@@ -14,7 +14,8 @@ from mjls_jax.passes.forward import forward_pass
 from mjls_jax.passes.system import Chain, Gain, System, close
 from mjls_jax.robust.ascent import Peak, Probe, Scalar, against, ascend, no_peak, scores_of
 from mjls_jax.robust.ball import Ball, Scores
-from mjls_jax.robust.bundle import Bundle, bundle_of, costs_of, descend, join
+from mjls_jax.robust.bundle import Bundle, bundle_of, costs_of, join
+from mjls_jax.robust.descent import descend
 from mjls_jax.robust.search import Effort, search
 
 _ASCENT_STEPS = 300

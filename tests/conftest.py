@@ -1,0 +1,30 @@
+import jax
+import pytest
+from hypothesis import HealthCheck, settings
+
+jax.config.update("jax_enable_x64", True)
+jax.config.update("jax_numpy_rank_promotion", "raise")
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=20,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def float32():
+    """JAX's default precision."""
+    with jax.enable_x64(False):
+        yield
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _release_compiled_code():
+    """A process that keeps every executable runs into the system's limit on memory mappings."""
+    yield
+    jax.clear_caches()

@@ -1,0 +1,65 @@
+"""Seeded families of problems. Tests share a few shapes, as each new one must be compiled."""
+
+import numpy as np
+from hypothesis import strategies
+
+import mjls_jax as mj
+
+seeds = strategies.integers(0, 2**31)
+
+
+def covariances(rng, *shape):
+    root = rng.normal(size=(*shape, shape[-1]))
+    return root @ root.mT / shape[-1] + 0.05 * np.eye(shape[-1])
+
+
+def general(seed, modes=2, states=2, actions=2, horizon=4):
+    """A discounted problem in which every term varies by time and mode, and a noisy policy."""
+    rng = np.random.default_rng(seed)
+    T, Z, n, m = horizon, modes, states, actions
+    weights = covariances(rng, T, Z, n + m)
+    problem = mj.Problem(
+        mj.Dynamics(
+            rng.normal(size=(T, Z, n, n)) / n**0.5,
+            rng.normal(size=(T, Z, n, m)),
+            rng.normal(size=(T, Z, n)),
+            0.1 * covariances(rng, T, Z, n),
+        ),
+        rng.dirichlet(2 * np.ones(Z), (T, Z)),
+        mj.Cost(
+            Q=weights[..., :n, :n],
+            R=weights[..., n:, n:],
+            terminal=covariances(rng, Z, n),
+            goal=rng.normal(size=(T + 1, Z, n)),
+            cross=weights[..., :n, n:],
+            q=rng.normal(size=(T + 1, Z, n)),
+            r=rng.normal(size=(T, Z, m)),
+        ),
+        mj.Initial(rng.normal(size=(Z, n)), covariances(rng, Z, n), rng.dirichlet(np.ones(Z))),
+        horizon,
+        discount=0.9,
+    )
+    gain, offset = 0.3 * rng.normal(size=(T, Z, m, n)), rng.normal(size=(T, Z, m))
+    return problem, mj.Policy(gain, offset, 0.3 * covariances(rng, T, Z, m))
+
+
+def family(seed, kind="plain", modes=2, states=2, actions=1, horizon=7):
+    """A time-invariant problem: plain, with sticky modes, a rare fault or a point start."""
+    rng = np.random.default_rng(seed)
+    A = rng.normal(size=(modes, states, states)) / states**0.5
+    B = rng.normal(size=(modes, states, actions))
+    offset = 0.1 * rng.normal(size=(modes, states))
+    chain = rng.dirichlet(np.ones(modes), modes)
+    noise, cov, first = 0.01, 0.1, np.ones(modes) / modes
+    if kind in ("sticky", "point"):
+        chain = 0.75 * np.eye(modes) + 0.25 * chain
+    if kind == "point":
+        noise, cov, first = 0, 0, np.eye(modes)[rng.integers(modes)]
+    if kind == "rare":
+        A[-1] *= rng.uniform(1.5, 2.5) / np.abs(np.linalg.eigvals(A[-1])).max()
+        B[-1] = 0
+        chain[:-1, -1] = 10 ** rng.uniform(-7, -3)
+        chain /= chain.sum(1, keepdims=True)
+        first = np.append(np.ones(modes - 1), 0) / (modes - 1)
+    initial = mj.Initial(2 * rng.normal(size=states), cov, first)
+    return mj.Problem(mj.Dynamics(A, B, offset, noise), chain, mj.Cost(1.0, 0.1), initial, horizon)
