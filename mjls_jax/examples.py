@@ -45,7 +45,9 @@ def failing_actuator(horizon: int = 30, failure: float = 0.02, recovery: float =
     """
     gravity, length, mass, period = 9.81, 0.5, 1.0, 0.05
     # With the torque as a third, constant state, one exponential holds both A and B.
-    step = expm(period * np.array([[0, 1, 0], [gravity / length, 0, 1 / (mass * length**2)], [0, 0, 0]]))
+    step = expm(
+        period * np.array([[0, 1, 0], [gravity / length, 0, 1 / (mass * length**2)], [0, 0, 0]])
+    )
     A, B = step[:2, :2], step[:2, 2:]
     return Problem(
         dynamics=Dynamics(A=[A, A], B=[B, 0 * B], noise=np.diag([1e-6, 1e-3])),

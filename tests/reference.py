@@ -11,7 +11,12 @@ def terms(problem, policy):
     """Every array, broadcast to its full shape."""
     T, Z = problem.horizon, problem.num_modes
     parts = {**vars(problem.dynamics), **vars(problem.cost), **vars(problem.initial)}
-    parts |= {"gain": policy.gain, "bias": policy.offset, "spread": policy.cov, "chain": problem.chain}
+    parts |= {
+        "gain": policy.gain,
+        "bias": policy.offset,
+        "spread": policy.cov,
+        "chain": problem.chain,
+    }
     leading = {"goal": (T + 1, Z), "q": (T + 1, Z)}
     leading |= dict.fromkeys(["terminal", "mean", "cov", "modes"], (Z,))
     full = {}
@@ -62,7 +67,9 @@ def enumerate_paths(problem, policy, centre=None):
     given = joint / np.where(modes > 0, modes, 1)
     mean = np.einsum("ptz,pti->tzi", given, means)
     miss = means[:, :, None] - mean
-    cov = np.einsum("ptz,ptij->tzij", given, covs) + np.einsum("ptz,ptzi,ptzj->tzij", given, miss, miss)
+    cov = np.einsum("ptz,ptij->tzij", given, covs) + np.einsum(
+        "ptz,ptzi,ptzj->tzij", given, miss, miss
+    )
     return SimpleNamespace(
         cost=chances @ costs.sum(1),
         step_costs=chances @ costs,
@@ -90,7 +97,9 @@ class Adversary:
         action = with_constant(p.gain, p.bias)
         error = with_constant(np.broadcast_to(np.eye(n), (*p.goal.shape, n)), -p.goal)
         weight = np.block([[p.Q, p.cross], [p.cross.mT, p.R]])
-        self.stage = form(np.concatenate([error[:-1], action], -2), weight, np.concatenate([p.q[:-1], p.r], -1))
+        self.stage = form(
+            np.concatenate([error[:-1], action], -2), weight, np.concatenate([p.q[:-1], p.r], -1)
+        )
         self.stage[..., -1, -1] += np.einsum("tzij,tzij->tz", p.R, p.spread)
         self.last = form(error[-1], p.terminal, p.q[-1])
         self.F = np.zeros_like(self.stage)
@@ -156,7 +165,9 @@ class Adversary:
     def _spend(self, scores, delta):
         """The tilts of the nominal chain that spend δ, by bisection."""
         nominal = self.p.chain
-        scores = np.where(nominal > 0, scores - np.where(nominal > 0, scores, -np.inf).max(-1, keepdims=True), 0)
+        scores = np.where(
+            nominal > 0, scores - np.where(nominal > 0, scores, -np.inf).max(-1, keepdims=True), 0
+        )
         scores = scores / (np.abs(scores).max((1, 2, 3), keepdims=True) + 1e-300)
 
         def tilted(log_beta):
@@ -182,7 +193,9 @@ class Adversary:
             for t, y, decay in itertools.product(times, range(p.Z), (0.7, 0.95))
         ]
         corners = self.costs_and_gradients(special.softmax(3 * rng.normal(size=shape), -1))[1]
-        chains = self._spend(np.concatenate([faults, rng.normal(size=shape) * surprise, corners]), delta)
+        chains = self._spend(
+            np.concatenate([faults, rng.normal(size=shape) * surprise, corners]), delta
+        )
         best = -np.inf
         for step in range(steps):
             costs, gradients = self.costs_and_gradients(chains)

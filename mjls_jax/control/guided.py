@@ -94,7 +94,9 @@ def policy_step(
     """
     require_exploratory(problem, policy)
     limits = read_limits(tol, default_steps(dual) if max_steps is None else max_steps)
-    return _policy_step(problem, policy, read_number("epsilon", epsilon), limits, dual=read_dual(dual))
+    return _policy_step(
+        problem, policy, read_number("epsilon", epsilon), limits, dual=read_dual(dual)
+    )
 
 
 def guided_search(

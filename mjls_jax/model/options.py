@@ -42,7 +42,9 @@ def read_count(name: str, value: Any) -> Int[Array, ""]:
 
 
 def read_limits(tol: Numbers | None, max_steps: Any) -> Limits:
-    return Limits(None if tol is None else read_number("tol", tol), read_count("max_steps", max_steps))
+    return Limits(
+        None if tol is None else read_number("tol", tol), read_count("max_steps", max_steps)
+    )
 
 
 def read_schedule(epsilon: Numbers, iterations: int) -> Float[Array, " iterations"]:

@@ -30,7 +30,9 @@ class DualRoot(NamedTuple):
 
     @property
     def alpha(self) -> Scalar:
-        alpha = jnp.where(self.beta > 0, divide_or_zero(jnp.ones_like(self.beta), self.beta), jnp.inf)
+        alpha = jnp.where(
+            self.beta > 0, divide_or_zero(jnp.ones_like(self.beta), self.beta), jnp.inf
+        )
         return jnp.where(self.slack, 0, alpha)
 
 
@@ -109,7 +111,9 @@ def solve_dual(
         advance,
         _Search(start, -infinity, infinity, infinity, state, nothing_to_find, jnp.int32(0)),
     )
-    return DualRoot(jnp.exp(search.within), search.within >= ceiling, search.converged, search.steps)
+    return DualRoot(
+        jnp.exp(search.within), search.within >= ceiling, search.converged, search.steps
+    )
 
 
 def with_derivatives(root: DualRoot, kl: Callable[[Scalar], Scalar], budget: Scalar) -> DualRoot:
@@ -122,7 +126,9 @@ def with_derivatives(root: DualRoot, kl: Callable[[Scalar], Scalar], budget: Sca
 
     beta = root.beta * jnp.exp(implicit_root(residual, jnp.zeros_like(root.beta)))
     # β starts out as a square root of the budget, so its slope at 0 is infinite.
-    return root._replace(beta=jnp.where(budget > 0, beta, jnp.sqrt(jnp.where(budget > 0, 1, budget))))
+    return root._replace(
+        beta=jnp.where(budget > 0, beta, jnp.sqrt(jnp.where(budget > 0, 1, budget)))
+    )
 
 
 def _propose(

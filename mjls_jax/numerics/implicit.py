@@ -57,11 +57,15 @@ def stationary_value(
     The slope needs no derivative of the solution, which spares a linear solve. The curvature
     does, which is why the solution is not simply held constant.
     """
-    return _stationary(lagrangian, lax.stop_gradient(value), parameters, solution, jnp.asarray(exact))
+    return _stationary(
+        lagrangian, lax.stop_gradient(value), parameters, solution, jnp.asarray(exact)
+    )
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _stationary(lagrangian: Callable, value: Array, parameters: Any, solution: Any, exact: Array) -> Array:
+def _stationary(
+    lagrangian: Callable, value: Array, parameters: Any, solution: Any, exact: Array
+) -> Array:
     return value
 
 

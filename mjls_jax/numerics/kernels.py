@@ -60,7 +60,9 @@ def sandwich(a: Float[Array, "... i k"], s: Float[Array, "... k k"]) -> Float[Ar
     return matmul(matmul(a, s), a.mT)
 
 
-def mix(weights: Float[Array, "i k"], matrices: Float[Array, "k *shape"]) -> Float[Array, "i *shape"]:
+def mix(
+    weights: Float[Array, "i k"], matrices: Float[Array, "k *shape"]
+) -> Float[Array, "i *shape"]:
     """One weighted sum of the matrices for each row of weights."""
     flat = matmul(weights, matrices.reshape(len(matrices), -1))
     return flat.reshape(len(weights), *matrices.shape[1:])
@@ -119,7 +121,9 @@ def whitener(a: Float[Array, "... n n"]) -> Float[Array, "... n n"]:
     return jnp.stack([entry for row in rows for entry in row], axis=-1).reshape(a.shape)
 
 
-def solve_definite(a: Float[Array, "... n n"], b: Float[Array, "... n k"]) -> Float[Array, "... n k"]:
+def solve_definite(
+    a: Float[Array, "... n n"], b: Float[Array, "... n k"]
+) -> Float[Array, "... n k"]:
     """`a⁻¹ b`; not finite unless `a` is positive definite."""
     w = whitener(a)
     return matmul(w.mT, matmul(w, b))

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool
+from jaxtyping import Array, Bool, Int, Shaped
 
 Carry = TypeVar("Carry")
 Tree = TypeVar("Tree")
@@ -34,6 +34,23 @@ def put(tree: Tree, index: Any, values: Tree) -> Tree:
 
 def repeat(tree: Tree, count: int) -> Tree:
     return jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (count, *leaf.shape)), tree)
+
+
+def ranks(values: Shaped[Array, " slots"]) -> Int[Array, " slots"]:
+    """How many values are higher than each, or equal and earlier. NaN counts as lowest.
+
+    On a few dozen slots, comparing all pairs compiles and runs faster than a sort.
+    """
+    values = jnp.nan_to_num(values, nan=-jnp.inf, posinf=jnp.inf, neginf=-jnp.inf)
+    mine, other = values[:, None], values[None]
+    earlier = jnp.tri(len(values), k=-1, dtype=bool)
+    return jnp.sum((other > mine) | ((other == mine) & earlier), axis=-1, dtype=jnp.int32)
+
+
+def descending(values: Shaped[Array, " slots"]) -> Int[Array, " slots"]:
+    """The indices that put the values in falling order."""
+    slots = jnp.arange(len(values), dtype=jnp.int32)
+    return jnp.zeros_like(slots).at[ranks(values)].set(slots, unique_indices=True)
 
 
 def zeros_for(function: Callable[..., Tree], *arguments: Any) -> Tree:

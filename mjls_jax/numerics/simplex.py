@@ -42,7 +42,8 @@ def minimise_on_simplex(
         gain = jnp.where(allowed & ~free, pull - jnp.sum(weights * pull) - threshold, 0)
         enters = (length == 1) & (gain.max() > 0)
         free |= enters & (jnp.arange(size) == jnp.argmax(gain))
-        return weights, free, (length < 1) | enters, count + 1
+        # A weight that must leave the moment it enters was let in by round-off.
+        return weights, free, ((length > 0) & (length < 1)) | enters, count + 1
 
     state = (start, start > 0, jnp.bool_(True), jnp.int32(0))
     weights = lax.while_loop(lambda state: state[2] & (state[3] < 3 * size), step, state)[0]

@@ -44,7 +44,8 @@ def solver(
 def _blank_failure(result: Outcome) -> Outcome:
     failed = has_failed(result.status)
     return jax.tree.map(
-        lambda leaf: jnp.where(failed, jnp.nan, leaf) if eqx.is_inexact_array(leaf) else leaf, result
+        lambda leaf: jnp.where(failed, jnp.nan, leaf) if eqx.is_inexact_array(leaf) else leaf,
+        result,
     )
 
 

@@ -16,7 +16,9 @@ Values = Float[Array, "T+1 Z N N"]  # the cost to go is x'Vx, discounted to its 
 ActionRule = Callable[[Any, Float[Array, "Z N N"]], tuple[ClosedLoop, Any]]
 
 
-def backward_pass(system: System, chain: Chain, rule: ActionRule, inputs: Any) -> tuple[Values, Any]:
+def backward_pass(
+    system: System, chain: Chain, rule: ActionRule, inputs: Any
+) -> tuple[Values, Any]:
     def step(value: Array, current: tuple[Array, Any]) -> tuple[Array, tuple[Array, Any]]:
         transition, stage_inputs = current
         expected = mix(transition, value)

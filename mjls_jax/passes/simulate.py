@@ -71,7 +71,9 @@ def _simulate(
         stage, gain, spread = jax.tree.map(lambda term: term.at[mode].get(mode="clip"), terms)
         action_key, noise_key = jax.random.split(key)
         action = matvec(gain, x) + draw(action_key, spread)
-        cost = form(x, stage.Q, x) + form(action, stage.R, action) + 2 * form(x, stage.cross, action)
+        cost = (
+            form(x, stage.Q, x) + form(action, stage.R, action) + 2 * form(x, stage.cross, action)
+        )
         later = matvec(stage.A, x) + matvec(stage.B, action) + draw(noise_key, stage.noise)
         return later, (x, action, cost)
 

@@ -91,7 +91,11 @@ def _alternate(
         centre, chain = state
         moved, step = limited_step(system, chain, centre, epsilon, step_limits, dual)
         worst = worst_chain(system, ball, close(system.stages, moved.gain, moved.cov), effort)
-        return (moved, worst.chain), (worst.cost, worst.scale, first_fault(step.status, worst.status))
+        return (moved, worst.chain), (
+            worst.cost,
+            worst.scale,
+            first_fault(step.status, worst.status),
+        )
 
     # An empty first step lets one loop body also find the starting policy's worst chain.
     padded = jnp.pad(schedule, (1, 0))
@@ -111,4 +115,6 @@ def _alternate(
         unless(settled, Status.MAX_STEPS),
     )
     policy = as_policy(system, last.gain, last.cov)
-    return Alternation(status, jnp.int32(len(schedule)), policy, costs[-1], chain, costs[1:], lower_bound)
+    return Alternation(
+        status, jnp.int32(len(schedule)), policy, costs[-1], chain, costs[1:], lower_bound
+    )

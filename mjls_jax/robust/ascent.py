@@ -7,11 +7,12 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from mjls_jax.control.nominal import best_reply
 from mjls_jax.numerics.kernels import epsilon_of, matmul
 from mjls_jax.numerics.loops import select
 from mjls_jax.passes.backward import Values, policy_values, total_cost
 from mjls_jax.passes.forward import Flow, forward_pass
-from mjls_jax.passes.system import Chain, ClosedLoop, System
+from mjls_jax.passes.system import Chain, ClosedLoop, System, close
 from mjls_jax.robust.ball import Ball, Scores
 
 Scalar = Float[Array, ""]
@@ -60,6 +61,17 @@ def against(system: System, loop: ClosedLoop) -> Probe:
     return probe
 
 
+def against_best_reply(system: System) -> Probe:
+    """The probe for a controller that knows the chain. Its cost is a lower bound for all."""
+
+    def probe(chain: Chain) -> tuple[Scalar, Scores]:
+        reply = best_reply(system, chain)
+        flow = forward_pass(system, chain, close(system.stages, reply.gain))
+        return total_cost(system, reply.values), scores_of(system, flow, reply.values)
+
+    return probe
+
+
 def overflow_to_infinity(cost: Scalar) -> Scalar:
     """An overflow often shows as NaN, which no comparison would take for the worst case."""
     return jnp.where(jnp.isnan(cost), jnp.inf, cost)
@@ -98,7 +110,9 @@ def ascend(
         first = peak.cost == -jnp.inf
         better = first | (cost >= peak.cost) | level
         secant = jnp.where(slope < peak.gap, length * peak.gap / (peak.gap - slope), 1)
-        length = jnp.where(better, jnp.clip(secant, 0.1, 1), jnp.clip(secant, length / 10, length / 2))
+        length = jnp.where(
+            better, jnp.clip(secant, 0.1, 1), jnp.clip(secant, length / 10, length / 2)
+        )
 
         outside = (peak.steps == 0) & ~jnp.asarray(inside)
         usable = jnp.isfinite(next_target).all()

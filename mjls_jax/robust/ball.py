@@ -50,7 +50,9 @@ class Ball(eqx.Module):
     dual: Optimiser = eqx.field(static=True, default=None)
 
     @jax.jit
-    def best(self, scores: Scores, guess: Array, tol: Array | float = 0.0) -> tuple[Chain, DualRoot]:
+    def best(
+        self, scores: Scores, guess: Array, tol: Array | float = 0.0
+    ) -> tuple[Chain, DualRoot]:
         """The chain of greatest Σ chain·scores, which is ∝ nominal·exp(β·scores), and its β.
 
         `guess` is an earlier β, or 0 for none. The fraction `tol` of the radius may go unspent.
@@ -115,13 +117,19 @@ def _best_tilt(
     unit = jnp.where(root.slack, lax.stop_gradient(unit), unit)
     root = with_derivatives(root, functools.partial(kl, nominal, unit), radius)
     chain = tilt(nominal, root.beta * unit)[0]
-    return chain, root._replace(beta=divide_or_zero(root.beta, spread), slack=root.slack | (spread == 0))
+    return chain, root._replace(
+        beta=divide_or_zero(root.beta, spread), slack=root.slack | (spread == 0)
+    )
 
 
-def admit_ball(system: System, budget: Budget, dual: Optimiser = None) -> tuple[Ball, Int[Array, ""]]:
+def admit_ball(
+    system: System, budget: Budget, dual: Optimiser = None
+) -> tuple[Ball, Int[Array, ""]]:
     radius = budget
     if isinstance(budget, RowBudget):
         radius = budget.expanded(dict(zip("TZ", system.chain.shape, strict=False))).radii
         radius = jnp.broadcast_to(radius, system.chain.shape[:2])
     radius = jnp.asarray(radius, system.chain.dtype)
-    return Ball(system.chain, radius, dual), unless(NON_NEGATIVE.holds(radius), Status.INVALID_BUDGET)
+    return Ball(system.chain, radius, dual), unless(
+        NON_NEGATIVE.holds(radius), Status.INVALID_BUDGET
+    )

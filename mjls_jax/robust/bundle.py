@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from mjls_jax.numerics.loops import map_where, put, repeat
+from mjls_jax.numerics.loops import descending, map_where, put, ranks, repeat
 from mjls_jax.passes.backward import policy_values, total_cost
 from mjls_jax.passes.system import Chain, Gain, System, close
 from mjls_jax.robust.ascent import Peak, Scalar, overflow_to_infinity
@@ -32,14 +32,18 @@ def bundle_of(peak: Peak, slots: int) -> Bundle:
 def join(
     bundle: Bundle, peaks: Peak, wanted: Bool[Array, " slots"]
 ) -> tuple[Bundle, Int[Array, " slots"]]:
-    """Put wanted peaks in the idlest slots, first come first served, and say where each went.
+    """Put the highest wanted peaks in the idlest slots, and say where each went.
 
-    A peak that is left out goes past the end.
+    A peak that is left out goes past the end. A full bundle admits only a few at a time, or it
+    would forget the chains that are about to matter again.
     """
     slots = len(wanted)
-    idlest = jnp.argsort(jnp.where(bundle.live, -bundle.idle, -(2**30)) + (bundle.weights > 0))
-    places = idlest[jnp.cumsum(wanted) - 1]
-    places = jnp.where(wanted & (bundle.weights[places] == 0), places, slots)
+    wanted &= jnp.isfinite(peaks.cost)
+    rank = ranks(jnp.where(wanted, peaks.cost, -jnp.inf))
+    idleness = jnp.where(bundle.live, bundle.idle, 2**30) - (bundle.weights > 0)
+    places = descending(idleness)[rank]
+    room = jnp.maximum(jnp.sum(~bundle.live), slots // 8 + 1)
+    places = jnp.where(wanted & (rank < room) & (bundle.weights[places] == 0), places, slots)
     idle, weights = jnp.zeros_like(bundle.idle), jnp.zeros_like(bundle.weights)
     return put(bundle, places, Bundle(peaks.chain, peaks.beta, wanted, idle, weights)), places
 

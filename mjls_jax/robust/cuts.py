@@ -71,7 +71,9 @@ def plan_step(
     gradients = matmul(cuts.misfit, cuts.X)
     if settle_unexcited:
         gradients += cuts.misfit * ridge[None, :, :, None]
-    whitened = jnp.where(live[:, None, None, None, None], matmul(matmul(left, gradients), right.mT), 0)
+    whitened = jnp.where(
+        live[:, None, None, None, None], matmul(matmul(left, gradients), right.mT), 0
+    )
     flat = whitened.reshape(len(live), -1)
     highest = jnp.where(live, cuts.cost, -jnp.inf).max()
     deficits = jnp.where(live, highest - cuts.cost, 0)

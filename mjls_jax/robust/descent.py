@@ -64,7 +64,10 @@ def descend(
         gain, bundle, _, _, steps = state.descent
         loop, retry, damping = close(system.stages, gain), state.retry, state.damping
         cuts = map_where(
-            lambda chain: cut_at(system, gain, loop, chain)[0], state.stale, bundle.chains, state.cuts
+            lambda chain: cut_at(system, gain, loop, chain)[0],
+            state.stale,
+            bundle.chains,
+            state.cuts,
         )
         cost = jnp.where(bundle.live, cuts.cost, -jnp.inf).max()
         scale = jnp.maximum(jnp.abs(cost), least_scale)
@@ -80,7 +83,7 @@ def descend(
         peaks = _climb(system, ball, gain + plan.step, bundle, ascent_tol)
         gained = cost - jnp.maximum(costs.max(), peaks.cost.max())
         # An ascent that stopped at its start shows nothing that the bundle lacks.
-        bundle, places = join(bundle, peaks, (peaks.steps > 1) & jnp.isfinite(peaks.cost))
+        bundle, places = join(bundle, peaks, peaks.steps > 1)
         trial = _Trial(plan.step, put(costs, places, peaks.cost), promised)
 
         converged = (decrement <= tol * scale) & (gained >= -tol * scale)

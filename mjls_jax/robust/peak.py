@@ -36,7 +36,9 @@ class Worst(NamedTuple):
 
 
 def effort_for(ball: Ball, limits: Limits, starts: Int[Array, ""]) -> Effort:
-    return Effort(limits.tolerance(ball.nominal, double=1e-9, single=1e-5), limits.max_steps, starts)
+    return Effort(
+        limits.tolerance(ball.nominal, double=1e-9, single=1e-5), limits.max_steps, starts
+    )
 
 
 def entries_held(problem: Problem) -> int:
@@ -65,7 +67,9 @@ def follow_peak(
     update = _update(probe_for(*inputs), ball, peak.beta)
     chain = follow(update, peak.chain, chain_units(peak.chain), exact)
     level = peak.gap <= epsilon_of(chain) ** 0.5 * peak.scale
-    cost = stationary_value(peak.cost, lagrangian, (inputs, ball), (chain, peak.beta), exact | level)
+    cost = stationary_value(
+        peak.cost, lagrangian, (inputs, ball), (chain, peak.beta), exact | level
+    )
     return chain, cost
 
 
@@ -73,9 +77,13 @@ def _update(probe: Probe, ball: Ball, beta: Array) -> Callable[[Chain], Chain]:
     return lambda chain: ball.best(probe(chain)[1], beta)[0]
 
 
-def _find(system: System, ball: Ball, loop: ClosedLoop, effort: Effort) -> tuple[Peak, Array, Array]:
+def _find(
+    system: System, ball: Ball, loop: ClosedLoop, effort: Effort
+) -> tuple[Peak, Array, Array]:
     probe = against(system, loop)
-    peak = take(search(probe, ball, repeat(ball.nominal, _SLOTS), jnp.arange(_SLOTS) == 0, effort), 0)
+    peak = take(
+        search(probe, ball, repeat(ball.nominal, _SLOTS), jnp.arange(_SLOTS) == 0, effort), 0
+    )
     update = _update(probe, ball, peak.beta)
     chain, exact = polish(update, peak.chain, chain_units(peak.chain), effort.max_steps)
     chain = lax.clamp(jnp.zeros_like(peak.cost), chain, jnp.ones_like(peak.cost))
@@ -87,7 +95,9 @@ def _find(system: System, ball: Ball, loop: ClosedLoop, effort: Effort) -> tuple
     converged = (exact & ~jnp.isnan(peak.gap)) | (peak.gap <= effort.tol * peak.scale)
     status = first_fault(
         overflow_in(peak.cost, peak.scale),
-        unless(converged | ((peak.steps < effort.max_steps) & ~jnp.isnan(peak.gap)), Status.MAX_STEPS),
+        unless(
+            converged | ((peak.steps < effort.max_steps) & ~jnp.isnan(peak.gap)), Status.MAX_STEPS
+        ),
         unless(converged, Status.STALLED),
     )
     return peak, exact, status

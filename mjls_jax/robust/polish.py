@@ -43,7 +43,9 @@ def chain_units(chains: Array) -> Array:
 
 def _in_units(update: Callable[[Tree], Tree], start: Tree, units: Tree) -> tuple[Any, Array, Any]:
     base, unravel = ravel_pytree(lax.stop_gradient(start))
-    scale, _ = ravel_pytree(jax.tree.map(lambda unit, x: jnp.broadcast_to(unit, x.shape), units, start))
+    scale, _ = ravel_pytree(
+        jax.tree.map(lambda unit, x: jnp.broadcast_to(unit, x.shape), units, start)
+    )
     scale = lax.stop_gradient(scale)
 
     def restore(point: Array) -> Tree:

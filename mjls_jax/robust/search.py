@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from mjls_jax.numerics.loops import map_where, put, repeat, take
+from mjls_jax.numerics.loops import descending, map_where, put, repeat, take
 from mjls_jax.robust.ascent import Peak, Probe, Scalar, ascend, no_peak
 from mjls_jax.robust.ball import Ball, are_twins
 from mjls_jax.robust.starts import draw_start
@@ -49,7 +49,7 @@ def search(
     are the same on every call with that `attempt`. A peak above `enough` cuts the search short.
     """
     slots = len(seeds)
-    seed_order, seed_count = jnp.argsort(~seeded), seeded.sum(dtype=jnp.int32)
+    seed_order, seed_count = descending(seeded.astype(jnp.int32)), seeded.sum(dtype=jnp.int32)
     seed_batches = -(-seed_count // _BATCH)
     key = jax.random.fold_in(jax.random.key(0, impl="threefry2x32"), attempt)
 
@@ -57,7 +57,7 @@ def search(
         archive, batch = state
         known, from_seed = archive.peaks.cost, batch < seed_batches
         numbers = batch * _BATCH + jnp.arange(_BATCH, dtype=jnp.int32)
-        ranking = jnp.argsort(-known)
+        ranking = descending(known)
         promising = jnp.minimum(_is_promising(known, archive.peaks).sum(), _MOST_VARIED)
 
         def give_up(peak: Peak) -> Bool[Array, ""]:
@@ -81,7 +81,9 @@ def search(
     def unfinished(state: tuple[_Archive, Array]) -> Bool[Array, ""]:
         archive, batch = state
         highest = archive.peaks.cost.max()
-        earned = _STARTS_PER_PEAK * jnp.minimum(archive.distinct - 1, jnp.where(highest > enough, 1, 2**20))
+        earned = _STARTS_PER_PEAK * jnp.minimum(
+            archive.distinct - 1, jnp.where(highest > enough, 1, 2**20)
+        )
         allowed = jnp.minimum(_FEWEST_STARTS + earned, effort.starts)
         worthwhile = (highest < jnp.inf) & (ball.radius.max() > 0)
         return (batch < seed_batches) | (worthwhile & ((batch - seed_batches) * _BATCH < allowed))
@@ -89,7 +91,7 @@ def search(
     empty = repeat(no_peak(ball), slots)
     archive = _Archive(empty, ball.position(empty.chain), jnp.int32(0))
     peaks = lax.while_loop(unfinished, climb_batch, (archive, jnp.int32(0)))[0].peaks
-    return take(peaks, jnp.argsort(-peaks.cost))
+    return take(peaks, descending(peaks.cost))
 
 
 def _record(archive: _Archive, found: tuple[Peak, Array]) -> tuple[_Archive, None]:

@@ -2,6 +2,7 @@
 
 import functools
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
@@ -14,13 +15,14 @@ from mjls_jax.model.problem import Problem, require_type
 from mjls_jax.model.values import whole_number
 from mjls_jax.numerics.entropy import kl_divergence
 from mjls_jax.numerics.kernels import epsilon_of
-from mjls_jax.numerics.loops import repeat, run_search, select, take
+from mjls_jax.numerics.loops import descending, repeat, run_search, select, take
 from mjls_jax.numerics.solver import solver
 from mjls_jax.numerics.status import Result, first_fault, overflow_in
 from mjls_jax.passes.system import Chain, System, admit, as_policy, close
-from mjls_jax.robust.ascent import Peak, against, ascend
+from mjls_jax.robust.ascent import Peak, against, against_best_reply, ascend
 from mjls_jax.robust.ball import Ball, Budget, RowBudget, admit_ball, read_budget
-from mjls_jax.robust.minimax import against_best_reply, minimax
+from mjls_jax.robust.bundle import bundle_of
+from mjls_jax.robust.minimax import minimax
 from mjls_jax.robust.peak import follow_peak
 from mjls_jax.robust.search import DEFAULT_STARTS, Effort
 from mjls_jax.robust.tie import Tie, follow_tie, tighten
@@ -92,8 +94,12 @@ def _solve_robust(
     system, status = admit(problem)
     ball, ball_status = admit_ball(system, budget)
     status = first_fault(status, ball_status)
-    effort = Effort(limits.tolerance(ball.nominal, double=1e-7, single=1e-4), limits.max_steps, starts)
-    tie, lower, status, steps = run_search(functools.partial(_find, slots=slots), system, ball, effort, status)
+    effort = Effort(
+        limits.tolerance(ball.nominal, double=1e-7, single=1e-4), limits.max_steps, starts
+    )
+    tie, lower, status, steps = run_search(
+        functools.partial(_find, slots=slots), system, ball, effort, status
+    )
 
     tie = follow_tie(system, ball, tie)
     level = lower.gap <= 100 * _lower_tolerance(lower.chain) * lower.scale
@@ -101,7 +107,7 @@ def _solve_robust(
     probe = against(system, close(system.stages, tie.point.gain))
     alpha = ball.best(probe(tie.chain)[1], jnp.zeros_like(ball.radius))[1].alpha
     nominal_cost = probe(ball.nominal)[0]
-    order = jnp.argsort(-tie.point.weights)
+    order = descending(tie.point.weights)
     chains = select(tie.point.weights > 0, tie.point.chains, repeat(ball.nominal, slots))
     return RobustSolution(
         status=status,
@@ -127,13 +133,21 @@ def _lower_tolerance(like: Array) -> Array:
 def _find(
     system: System, ball: Ball, effort: Effort, status: Array, slots: int
 ) -> tuple[Tie, Peak, Int[Array, ""], Int[Array, ""]]:
-    lower = ascend(against_best_reply(system), ball, ball.nominal, _lower_tolerance(ball.nominal), _LOWER_STEPS)
-    import jax
-    replies = jax.lax.map(functools.partial(best_reply, system), jnp.stack([ball.nominal, lower.chain]))
+    lower = ascend(
+        against_best_reply(system), ball, ball.nominal, _lower_tolerance(ball.nominal), _LOWER_STEPS
+    )
+    replies = jax.lax.map(
+        functools.partial(best_reply, system), jnp.stack([ball.nominal, lower.chain])
+    )
     nominal, start = replies.gain
     status = first_fault(status, *replies.status, overflow_in(lower.cost))
-    effort = effort._replace(max_steps=jnp.where(status == 0, effort.max_steps, 0), starts=jnp.where(status == 0, effort.starts, 0))
-    candidate, steps, _ = minimax(system, ball, lower, start, nominal, effort, slots)
+    effort = effort._replace(
+        max_steps=jnp.where(status == 0, effort.max_steps, 0),
+        starts=jnp.where(status == 0, effort.starts, 0),
+    )
+    candidate, outcome, steps = minimax(
+        system, ball, start, bundle_of(lower, slots), lower, nominal, effort
+    )
     tie = tighten(system, ball, candidate, effort.tol)
     lower = lower._replace(cost=jnp.minimum(lower.cost, tie.cost))
-    return tie, lower, first_fault(status, overflow_in(tie.cost), candidate.status), steps
+    return tie, lower, first_fault(status, overflow_in(tie.cost), outcome), steps

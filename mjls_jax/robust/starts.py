@@ -48,7 +48,10 @@ def draw_start(
     shift = jnp.where(drift < 0.9, near, jnp.round(horizon * (width - 0.3)))
     moved = peak[jnp.clip(steps - shift, 0, horizon - 1).astype(jnp.int32)]
     moved = jnp.where(window(shift, jnp.asarray(horizon, dtype)), moved, nominal)
-    altered = window(first, jnp.ceil(3 * width)) & ((shift == 0) | (change < 0.3))
+    lead_in = window(jnp.zeros_like(shift), jnp.maximum(shift, jnp.ceil(3 * width))) & (
+        change < 0.4
+    )
+    altered = jnp.where(shift == 0, window(first, jnp.ceil(3 * width)), lead_in)
     varied = jnp.where(altered, wild, moved)
     return jnp.where(number % 2 == 0, fresh, varied)
 
@@ -57,7 +60,9 @@ def _wild_chain(key: PRNGKeyArray, nominal: Chain, kind: Float[Array, ""]) -> Ch
     """Random rows, one random path, a path that lingers in each mode, or a stay in one mode."""
     noise = jax.random.logistic(key, nominal.shape, nominal.dtype)
     steps = jnp.arange(len(nominal))
-    switches = noise[:, -1, -1] > jnp.where(kind < 0.5, -jnp.inf, jnp.where(kind < 0.75, 1, jnp.inf))
+    switches = noise[:, -1, -1] > jnp.where(
+        kind < 0.5, -jnp.inf, jnp.where(kind < 0.75, 1, jnp.inf)
+    )
     path = noise[lax.cummax(jnp.where(switches, steps, 0)), :1]
     logits = jnp.where(kind < 0.35, 1.2 * noise, 8 * path)
     wild = jax.nn.softmax(jnp.where(nominal > 0, logits, -jnp.inf))

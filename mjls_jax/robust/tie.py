@@ -39,7 +39,7 @@ class Tie(NamedTuple):
 
 def tighten(system: System, ball: Ball, candidate: Candidate, tol: Scalar) -> Tie:
     """Gather the bundle's weight on the peaks that its chains surround, and polish."""
-    gain, peaks, bundle, status = candidate
+    gain, peaks, bundle, confirmed = candidate
     distances = kernels.squared_distances(ball.position(bundle.chains), ball.position(peaks.chain))
     nearest = jnp.argmin(jnp.where(jnp.isfinite(peaks.cost)[None], distances, jnp.inf), axis=-1)
     weights = jnp.zeros_like(bundle.weights).at[nearest].add(bundle.weights)
@@ -48,9 +48,11 @@ def tighten(system: System, ball: Ball, candidate: Candidate, tol: Scalar) -> Ti
     start = Point(gain, select(live, peaks.chain, repeat(ball.nominal, len(live))), weights)
 
     update = functools.partial(_update, system, ball, live, peaks.beta, weights)
-    steps = jnp.where(status == 0, _POLISH_STEPS, 0)
+    steps = jnp.where(confirmed, _POLISH_STEPS, 0)
     point, exact = polish(update, start, _units(system, start), steps)
-    point = point._replace(chains=jnp.clip(point.chains, 0, 1), weights=jnp.maximum(point.weights, 0))
+    point = point._replace(
+        chains=jnp.clip(point.chains, 0, 1), weights=jnp.maximum(point.weights, 0)
+    )
 
     # Keep it only if it is the optimum that the search confirmed, and no known chain is worse.
     chains = jnp.concatenate([point.chains, bundle.chains, peaks.chain])
@@ -86,7 +88,9 @@ def _respond(
         chain, beta = slot
         cut, scores = cut_at(system, point.gain, loop, chain)
         target = ball.best(scores, beta)[0]
-        return cut._replace(cost=cut.cost + jnp.sum(ball.advantages(scores) * (target - chain))), target
+        return cut._replace(
+            cost=cut.cost + jnp.sum(ball.advantages(scores) * (target - chain))
+        ), target
 
     slots = (point.chains, betas)
     idle = (zeros_for(respond, take(slots, 0))[0], lax.stop_gradient(ball.nominal))
@@ -112,4 +116,6 @@ def _lagrangian(parameters: tuple[System, Ball], solution: Any) -> Scalar:
 def _units(system: System, point: Point) -> Point:
     """Gains are measured against the largest that links the same state to the same action."""
     size = jnp.abs(point.gain).max((0, 1))
-    return Point(jnp.where(size > 0, size, 1), chain_units(point.chains), jnp.full_like(point.weights, 100))
+    return Point(
+        jnp.where(size > 0, size, 1), chain_units(point.chains), jnp.full_like(point.weights, 100)
+    )

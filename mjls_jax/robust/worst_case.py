@@ -65,6 +65,8 @@ def _worst_case(
 ) -> WorstCase:
     system, policy, status = admit_pair(problem, policy)
     ball, ball_status = admit_ball(system, budget, dual)
-    worst = worst_chain(system, ball, close_policy(system, policy), effort_for(ball, limits, starts))
+    worst = worst_chain(
+        system, ball, close_policy(system, policy), effort_for(ball, limits, starts)
+    )
     status = first_fault(status, ball_status, worst.status)
     return WorstCase(status, worst.steps, worst.chain, worst.cost, worst.kl, worst.alpha)
