@@ -14,7 +14,7 @@ from mjls_jax.model.policy import Policy
 from mjls_jax.model.problem import Problem, require_type
 from mjls_jax.model.values import EXPLORATORY, NON_NEGATIVE, is_traced
 from mjls_jax.numerics import kernels
-from mjls_jax.numerics.dual import Optimiser, default_steps, solve_dual, with_derivatives
+from mjls_jax.numerics.dual import DualRoot, Optimiser, default_steps, solve_dual, with_derivatives
 from mjls_jax.numerics.kernels import inner, matmul, sandwich
 from mjls_jax.numerics.loops import run_search
 from mjls_jax.numerics.solver import solver
@@ -189,21 +189,25 @@ def limited_step(
     epsilon = epsilon.astype(chain.dtype)
     tol = limits.tolerance(chain, double=1e-12, single=1e-5)
 
-    def spent(system: System, chain: Chain, centre: Gaussian, beta: Array) -> Array:
+    def spent(beta: Array) -> Array:
         return _soft_optimum(system, chain, centre, beta)[2]
 
-    def search(inputs: tuple, epsilon: Array, scale: Array, tol: Array, max_steps: Array) -> tuple:
-        # Past this β the policy's noise costs far less than round-off, and would soon underflow.
-        least_alpha = jnp.maximum(kernels.epsilon_of(scale) ** 1.5 * scale, kernels.tiny_of(scale))
-        kl, guess = functools.partial(spent, *inputs), 1 / scale
+    def search() -> DualRoot:
+        scale = _cost_of_one_step(system)
+        # Below this α the policy's noise costs far less than round-off, and would soon underflow.
+        least = jnp.maximum(kernels.epsilon_of(scale) ** 1.5 * scale, kernels.tiny_of(scale))
         return solve_dual(
-            kl, epsilon, guess, 1 / least_alpha, tol=tol, max_steps=max_steps, optimiser=dual
+            spent,
+            epsilon,
+            1 / scale,
+            1 / least,
+            tol=tol,
+            max_steps=limits.max_steps,
+            optimiser=dual,
         )
 
-    inputs = (system, chain, centre)
-    root = run_search(search, inputs, epsilon, _cost_of_one_step(system), tol, limits.max_steps)
-    root = with_derivatives(root, functools.partial(spent, *inputs), epsilon)
-    moved, cost, kl = _soft_optimum(*inputs, root.beta)
+    root = with_derivatives(run_search(search), spent, epsilon)
+    moved, cost, kl = _soft_optimum(system, chain, centre, root.beta)
     status = first_fault(overflow_in(cost, kl, moved), unless(root.converged, Status.MAX_STEPS))
     return moved, Step(cost, kl, root.alpha, status, root.steps)
 

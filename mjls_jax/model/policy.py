@@ -7,11 +7,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from mjls_jax.model.indices import in_range, read_index
-from mjls_jax.model.layout import Layout, Part, Sizes, laid_out
+from mjls_jax.model.layout import Part, Sizes, laid_out
 from mjls_jax.model.options import read_number
 from mjls_jax.model.parts import Numbers
 from mjls_jax.model.problem import Problem, require_type
-from mjls_jax.model.values import COVARIANCE, NON_NEGATIVE, real_array
+from mjls_jax.model.values import COVARIANCE, real_array
 from mjls_jax.numerics.kernels import matvec, square_root
 from mjls_jax.numerics.status import Status, unless
 

@@ -13,8 +13,8 @@ import optax
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from mjls_jax.numerics.kernels import divide_or_zero, epsilon_of
 from mjls_jax.numerics.implicit import implicit_root
+from mjls_jax.numerics.kernels import divide_or_zero, epsilon_of
 
 Scalar = Float[Array, ""]
 Optimiser = optax.GradientTransformation | None

@@ -10,12 +10,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.scipy.sparse.linalg import gmres
 from jaxtyping import Array, Bool, Float
 
+from mjls_jax.numerics.fixed_point import find_fixed_point
 from mjls_jax.numerics.kernels import epsilon_of
+from mjls_jax.numerics.loops import run_search
 
-_KRYLOV_SIZE = 100  # restarts lose the few large eigenvalues that make plain iteration diverge
+_MEMORY = 32
+_MOST_PRODUCTS = 400
 
 
 def implicit_root(
@@ -23,7 +25,8 @@ def implicit_root(
 ) -> Array:
     """A root of `residual`, made to follow the arrays that the function closes over.
 
-    The root is a scalar or a vector. Unless it is `exact`, any derivative that is used is NaN.
+    The root is a scalar, or a vector whose residual is x − step(x) for a well-scaled step.
+    Unless it is `exact`, any derivative that is used is NaN.
     """
 
     def solve_tangent(linear: Callable[[Array], Array], rhs: Array) -> Array:
@@ -36,13 +39,16 @@ def implicit_root(
 
 
 def _solve_linear(linear: Callable[[Array], Array], rhs: Array, exact: Array | bool) -> Array:
+    """On a linear map, Anderson acceleration is GMRES without the restarts."""
     eps, size = epsilon_of(rhs), jnp.abs(rhs).max()
     unit = jnp.where(exact & (size > 0), rhs / size, 0)
-    solution, _ = gmres(
-        linear, unit, tol=eps**0.7, restart=_KRYLOV_SIZE, maxiter=3, solve_method="incremental"
+    solution, error = run_search(
+        lambda: find_fixed_point(
+            lambda x: x - linear(x) + unit, unit, eps**0.65, _MOST_PRODUCTS, _MEMORY
+        )
     )
-    solved = jnp.linalg.norm(linear(solution) - unit) <= eps**0.4 * jnp.linalg.norm(unit)
-    return jnp.where(size == 0, 0, jnp.where(exact & solved, size * solution, jnp.nan))
+    solved = exact & (error <= eps**0.4 * jnp.maximum(1, jnp.abs(solution).max()))
+    return jnp.where(size == 0, 0, jnp.where(solved, size * solution, jnp.nan))
 
 
 def stationary_value(

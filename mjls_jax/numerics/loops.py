@@ -1,5 +1,6 @@
 """Loops over time, over padded slots and over batches."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -89,6 +90,7 @@ def map_where(
     if not prefers_sequence():
         return select(wanted, jax.vmap(function)(inputs), otherwise)
 
+    @functools.partial(jax.checkpoint, prevent_cse=False)  # so that idle slots store nothing
     def visit(slot: tuple[Array, Any, Tree]) -> Tree:
         wanted, inputs, otherwise = slot
         return lax.cond(wanted, lambda: function(inputs), lambda: otherwise)
@@ -96,12 +98,16 @@ def map_where(
     return lax.map(visit, (wanted, inputs, otherwise))
 
 
-def run_search(search: Callable[..., Tree], *arguments: Any) -> Tree:
+def run_search(search: Callable[[], Tree]) -> Tree:
     """Run an iteration whose length depends on the data, hidden from differentiation.
 
     Under `vmap` on a CPU, each member runs on its own and pays only for its own steps.
-    `search` must take every array that it uses as an argument.
     """
-    if prefers_sequence():
-        search = jax.custom_batching.sequential_vmap(search)
-    return search(*lax.stop_gradient(arguments))
+    # Tracing turns the arrays that `search` closes over into arguments.
+    traced, shapes = jax.make_jaxpr(search, return_shape=True)()
+
+    def run(arrays: list[Array]) -> list[Array]:
+        return jax.core.eval_jaxpr(traced.jaxpr, arrays)
+
+    runner = jax.custom_batching.sequential_vmap(run) if prefers_sequence() else run
+    return jax.tree.structure(shapes).unflatten(runner(lax.stop_gradient(list(traced.consts))))

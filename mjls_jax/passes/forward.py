@@ -7,8 +7,16 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from mjls_jax.numerics.kernels import divide_or_zero, inner, matmul, matvec, mix, outer, sandwich
-from mjls_jax.numerics.kernels import symmetrise
+from mjls_jax.numerics.kernels import (
+    divide_or_zero,
+    inner,
+    matmul,
+    matvec,
+    mix,
+    outer,
+    sandwich,
+    symmetrise,
+)
 from mjls_jax.numerics.loops import scan_time
 from mjls_jax.passes.system import Chain, ClosedLoop, System, translation
 

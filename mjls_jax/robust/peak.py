@@ -47,7 +47,7 @@ def entries_held(problem: Problem) -> int:
 
 
 def worst_chain(system: System, ball: Ball, loop: ClosedLoop, effort: Effort) -> Worst:
-    peak, exact, status = run_search(_find, system, ball, loop, effort)
+    peak, exact, status = run_search(lambda: _find(system, ball, loop, effort))
     chain, cost = follow_peak(against, (system, loop), ball, peak, exact)
     alpha = ball.best(against(system, loop)(chain)[1], peak.beta)[1].alpha
     kl = kl_divergence(chain, ball.nominal)

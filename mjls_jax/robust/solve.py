@@ -97,9 +97,7 @@ def _solve_robust(
     effort = Effort(
         limits.tolerance(ball.nominal, double=1e-7, single=1e-4), limits.max_steps, starts
     )
-    tie, lower, status, steps = run_search(
-        functools.partial(_find, slots=slots), system, ball, effort, status
-    )
+    tie, lower, status, steps = run_search(lambda: _find(system, ball, effort, status, slots))
 
     tie = follow_tie(system, ball, tie)
     level = lower.gap <= 100 * _lower_tolerance(lower.chain) * lower.scale
