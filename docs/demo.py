@@ -14,9 +14,7 @@ COLOURS = {"nominal": "#D55E00", "robust": "#0072B2"}
 
 def main(figure_path="demo.png"):
     problem = mj.examples.failing_actuator()
-    print(
-        f"A pendulum whose motor cuts out, with a KL budget of {DELTA:g}. Compiling...", flush=True
-    )
+    print(f"A pendulum whose motor cuts out; delta = {DELTA:g}. Compiling...", flush=True)
     robust = mj.solve_robust(problem, DELTA)
     if not robust.success:
         sys.exit(robust.message)

@@ -110,7 +110,7 @@ class Part(eqx.Module):
             yield field.name, self._layout(field.name), getattr(self, field.name)
 
     def _with_leaves(self, leaves: list[Array]) -> Self:
-        return jax.tree.structure(self).unflatten(leaves)
+        return jax.tree.unflatten(jax.tree.structure(self), leaves)
 
     def expanded(self, sizes: Sizes) -> Self:
         """Every field at full rank; raises if one does not fit the sizes."""

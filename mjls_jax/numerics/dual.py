@@ -5,7 +5,7 @@ where β = 1/α: that equation is nearly linear, and β = 0 is the law that spen
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -13,11 +13,11 @@ import optax
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from mjls_jax.numerics.implicit import implicit_root
+from mjls_jax.numerics.implicit import implicit_root, unless_zero
 from mjls_jax.numerics.kernels import divide_or_zero, epsilon_of
 
 Scalar = Float[Array, ""]
-Optimiser = optax.GradientTransformation | None
+Optimiser: TypeAlias = optax.GradientTransformation | None
 
 _LONGEST_STEP = 12.0  # in log β
 
@@ -125,10 +125,16 @@ def with_derivatives(root: DualRoot, kl: Callable[[Scalar], Scalar], budget: Sca
         return jnp.where(binding, spent - 1, log_factor)
 
     beta = root.beta * jnp.exp(implicit_root(residual, jnp.zeros_like(root.beta)))
-    # β starts out as a square root of the budget, so its slope at 0 is infinite.
-    return root._replace(
-        beta=jnp.where(budget > 0, beta, jnp.sqrt(jnp.where(budget > 0, 1, budget)))
-    )
+    return root._replace(beta=jnp.where(budget > 0, beta, _beta_at_zero(jnp.where(budget > 0, 0, budget))))
+
+
+@jax.custom_jvp
+def _beta_at_zero(budget: Scalar) -> Scalar:
+    """β starts out as a square root of the budget, so its slope at 0 is infinite."""
+    return jnp.zeros_like(budget)
+
+
+_beta_at_zero.defjvps(lambda tangent, _, budget: unless_zero(tangent, jnp.inf, budget))
 
 
 def _propose(

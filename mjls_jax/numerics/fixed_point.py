@@ -13,6 +13,7 @@ from mjls_jax.numerics.kernels import divide_or_zero, epsilon_of, matmul, matvec
 Vector = Float[Array, " size"]
 
 _DAMPING = 0.5
+_MEMORY = 32
 
 
 class _State(NamedTuple):
@@ -33,7 +34,6 @@ def find_fixed_point(
     start: Vector,
     tol: Float[Array, ""] | float,
     max_steps: Int[Array, ""] | int,
-    memory: int = 20,
 ) -> tuple[Vector, Float[Array, ""]]:
     """The image under `step` that moved least from its argument, and the largest such move.
 
@@ -47,12 +47,12 @@ def find_fixed_point(
         error = jnp.abs(residual).max()
 
         change = jnp.where(state.steps > 0, residual - state.residual, 0)
-        length, slot = jnp.linalg.norm(change), state.steps % memory
+        length, slot = jnp.linalg.norm(change), state.steps % _MEMORY
         changes = state.changes.at[slot].set(divide_or_zero(change, length))
         moves = state.moves.at[slot].set(divide_or_zero(damped - state.previous, length))
         overlaps = matvec(changes, changes[slot])
         gram = state.gram.at[slot].set(overlaps).at[:, slot].set(overlaps)
-        ridge = 4 * memory * epsilon_of(gram) * jnp.eye(memory, dtype=gram.dtype)
+        ridge = 4 * _MEMORY * epsilon_of(gram) * jnp.eye(_MEMORY, dtype=gram.dtype)
         weights = cho_solve((jnp.linalg.cholesky(gram + ridge), True), matvec(changes, residual))
 
         gained = error < state.error
@@ -70,11 +70,11 @@ def find_fixed_point(
         )
 
     def unfinished(state: _State) -> Bool[Array, ""]:
-        hopeful = (state.steps - state.last_gain <= memory) & jnp.isfinite(state.point).all()
+        hopeful = (state.steps - state.last_gain <= _MEMORY) & jnp.isfinite(state.point).all()
         return (state.error > tol) & (state.steps < max_steps) & hopeful
 
-    history = jnp.zeros((memory, len(start)), start.dtype)
-    gram, error = jnp.zeros((memory, memory), start.dtype), jnp.full((), jnp.inf, start.dtype)
+    history = jnp.zeros((_MEMORY, len(start)), start.dtype)
+    gram, error = jnp.zeros((_MEMORY, _MEMORY), start.dtype), jnp.full((), jnp.inf, start.dtype)
     zero = jnp.int32(0)
     state = _State(start, start, start, history, history, gram, start, error, zero, zero)
     state = lax.while_loop(unfinished, advance, state)

@@ -16,7 +16,6 @@ from mjls_jax.numerics.fixed_point import find_fixed_point
 from mjls_jax.numerics.kernels import epsilon_of
 from mjls_jax.numerics.loops import run_search
 
-_MEMORY = 32
 _MOST_PRODUCTS = 400
 
 
@@ -43,9 +42,7 @@ def _solve_linear(linear: Callable[[Array], Array], rhs: Array, exact: Array | b
     eps, size = epsilon_of(rhs), jnp.abs(rhs).max()
     unit = jnp.where(exact & (size > 0), rhs / size, 0)
     solution, error = run_search(
-        lambda: find_fixed_point(
-            lambda x: x - linear(x) + unit, unit, eps**0.65, _MOST_PRODUCTS, _MEMORY
-        )
+        lambda: find_fixed_point(lambda x: x - linear(x) + unit, unit, eps**0.65, _MOST_PRODUCTS)
     )
     solved = exact & (error <= eps**0.4 * jnp.maximum(1, jnp.abs(solution).max()))
     return jnp.where(size == 0, 0, jnp.where(solved, size * solution, jnp.nan))
@@ -80,20 +77,20 @@ def _stationary_jvp(lagrangian: Callable, primals: tuple, tangents: tuple) -> tu
     value, parameters, solution, exact = primals
     moved, point, direction = perturbed(parameters, tangents[1])
     slope = jax.jvp(lambda point: lagrangian(moved(point), solution), (point,), (direction,))[1]
-    return _stationary(lagrangian, *primals), jnp.where(exact, slope, nan_unless_zero(slope, value))
+    return _stationary(lagrangian, *primals), jnp.where(exact, slope, unless_zero(slope, jnp.nan, value))
 
 
-def nan_unless_zero(tangent: Array, anchor: Any) -> Array:
-    """A linear map, as far as autodiff knows, that sends 0 to 0 and all else to NaN.
+def unless_zero(tangent: Array, factor: float, anchor: Any) -> Array:
+    """Multiply by NaN or ∞, but leave zeros at zero. Autodiff takes this for a linear map.
 
-    It depends on `anchor` in form only, so that higher derivatives are NaN too and not 0.
+    It depends on `anchor` in form only, so that higher derivatives are not finite either.
     """
 
     def solve(_: Callable, x: Array) -> Array:
-        return jnp.where(x == 0, x, jnp.nan)
+        return jnp.where(x == 0, x, factor * x)
 
-    factor = anchor.astype(tangent.dtype)
-    return lax.custom_linear_solve(lambda x: factor * x, tangent, solve, symmetric=True)
+    formal = anchor.astype(tangent.dtype)
+    return lax.custom_linear_solve(lambda x: formal * x, tangent, solve, symmetric=True)
 
 
 def perturbed(tree: Any, tangents: Any) -> tuple[Callable[[dict], Any], dict, dict]:
@@ -104,11 +101,11 @@ def perturbed(tree: Any, tangents: Any) -> tuple[Callable[[dict], Any], dict, di
     leaves, structure = jax.tree.flatten(tree)
     direction = {
         i: tangent
-        for i, tangent in enumerate(structure.flatten_up_to(tangents))
+        for i, tangent in enumerate(jax.tree.leaves(tangents))
         if not isinstance(tangent, jax.custom_derivatives.SymbolicZero)
     }
 
     def moved(point: dict[int, Array]) -> Any:
-        return structure.unflatten([point.get(i, leaf) for i, leaf in enumerate(leaves)])
+        return jax.tree.unflatten(structure, [point.get(i, leaf) for i, leaf in enumerate(leaves)])
 
     return moved, {i: leaves[i] for i in direction}, direction

@@ -73,7 +73,7 @@ def scan_time(
 
     def body(carry: Carry, current: dict[int, Array]) -> tuple[Carry, Any]:
         merged = shared | current
-        return step(carry, structure.unflatten([merged[i] for i in range(len(leaves))]))
+        return step(carry, jax.tree.unflatten(structure, [merged[i] for i in range(len(leaves))]))
 
     return lax.scan(body, carry, varying, length=horizon, reverse=reverse)
 
@@ -110,4 +110,6 @@ def run_search(search: Callable[[], Tree]) -> Tree:
         return jax.core.eval_jaxpr(traced.jaxpr, arrays)
 
     runner = jax.custom_batching.sequential_vmap(run) if prefers_sequence() else run
-    return jax.tree.structure(shapes).unflatten(runner(lax.stop_gradient(list(traced.consts))))
+    return jax.tree.unflatten(
+        jax.tree.structure(shapes), runner(lax.stop_gradient(list(traced.consts)))
+    )

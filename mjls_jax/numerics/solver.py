@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
-from mjls_jax.numerics.implicit import nan_unless_zero, perturbed
+from mjls_jax.numerics.implicit import perturbed, unless_zero
 from mjls_jax.numerics.status import Result, has_failed
 
 Outcome = TypeVar("Outcome", bound=Result)
@@ -57,12 +57,12 @@ def _jvp(run: Callable, differentiable: Callable, primals: tuple, tangents: tupl
     tangent = linear({i: jnp.where(sound, t, 0) for i, t in moving.items()})
 
     anchor = sum(leaf.sum() for leaf in point.values())
-    taint = sum(nan_unless_zero(jnp.where(sound, 0, t), anchor).sum() for t in moving.values())
+    taint = sum(unless_zero(jnp.where(sound, 0, t), jnp.nan, anchor).sum() for t in moving.values())
 
     def taint_unsound(leaf: Array) -> Array:
         if not eqx.is_inexact_array(leaf):
             return leaf
-        tainted = nan_unless_zero(jnp.broadcast_to(taint, leaf.shape).astype(leaf.dtype), anchor)
+        tainted = unless_zero(jnp.broadcast_to(taint, leaf.shape).astype(leaf.dtype), jnp.nan, anchor)
         return jnp.where(sound, leaf, tainted)
 
     return result, jax.tree.map(taint_unsound, tangent)

@@ -67,8 +67,8 @@ def alternate(
     require_exploratory(problem, policy)
     refuse_oversize(entries_held(problem), f"A worst case over {problem.horizon} steps")
     budget, schedule = read_budget(delta), read_schedule(epsilon, iterations)
-    limits, starts = read_limits(tol, max_steps), read_count("starts", starts)
-    return _alternate(problem, policy, budget, schedule, limits, starts, dual=read_dual(dual))
+    limits, most_starts = read_limits(tol, max_steps), read_count("starts", starts)
+    return _alternate(problem, policy, budget, schedule, limits, most_starts, dual=read_dual(dual))
 
 
 # These are derivatives of the steps taken, so they hold whether or not the steps have settled.

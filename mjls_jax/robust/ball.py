@@ -20,6 +20,7 @@ from mjls_jax.passes.system import Chain, System
 
 Scores = Float[Array, "T Z Z"]  # what each transition is worth to the adversary
 
+_REACH = 300.0  # in `step_from`, a unit of KL costs this many times less than the scale
 _TWIN_DISTANCE = 0.03  # as a fraction of the distance from the nominal
 
 
@@ -51,17 +52,39 @@ class Ball(eqx.Module):
 
     @jax.jit
     def best(
-        self, scores: Scores, guess: Array, tol: Array | float = 0.0
+        self, scores: Scores, guess: Array, tol: Array | float = 0.0, cap: float | None = None
     ) -> tuple[Chain, DualRoot]:
         """The chain of greatest Σ chain·scores, which is ∝ nominal·exp(β·scores), and its β.
 
         `guess` is an earlier β, or 0 for none. The fraction `tol` of the radius may go unspent.
+        β stays below `cap`.
         """
         tol = jnp.maximum(lax.stop_gradient(tol), 8 * epsilon_of(scores)).astype(scores.dtype)
-        best = functools.partial(_best_tilt, tol=tol, dual=self.dual)
+        best = functools.partial(_best_tilt, tol=tol, cap=cap, dual=self.dual)
         for _ in self.radius.shape:
             best = jax.vmap(best)
         return best(self.nominal, self.advantages(scores), self.radius, guess)
+
+    def step_from(self, chain: Chain, scores: Scores, beta: Array, scale: Array) -> Chain:
+        """Like `best`, but with a penalty on the KL from `chain`. `scale` is a typical cost.
+
+        Both have the same fixed points. But a robust policy often leaves the adversary nearly
+        indifferent, with α near 0, and there `best` jumps between corners while this is smooth.
+        """
+        rate = divide_or_zero(jnp.full_like(scale, _REACH), lax.stop_gradient(scale))
+        advantages = self.advantages(scores)
+        # Between identical modes nothing draws the chain from the nominal, or back to it.
+        unmoved = jnp.abs(chain - self.nominal).max() <= 8 * epsilon_of(chain)
+        pulled = jnp.where(
+            unmoved & (advantages.min() == 0), 0, self.log_ratio(chain) + rate * advantages
+        )
+        return self.best(pulled, divide_or_zero(beta, beta + rate), cap=1.0)[0]
+
+    def log_ratio(self, chain: Chain) -> Scores:
+        """The scores whose tilt is this chain, kept finite where it has zeros."""
+        floor = float(jnp.finfo(chain.dtype).tiny)
+        ratio = divide_or_zero(chain, self.nominal)
+        return jnp.log(jnp.where(ratio > floor, ratio, floor))
 
     def advantages(self, scores: Scores) -> Scores:
         """Scores less the best of their row. Those within round-off of it tie at 0."""
@@ -88,6 +111,7 @@ def _best_tilt(
     guess: Array,
     *,
     tol: Array | float,
+    cap: Array | float | None,
     dual: Optimiser,
 ) -> tuple[Array, DualRoot]:
     """`Ball.best` for the rows that share one radius."""
@@ -100,7 +124,7 @@ def _best_tilt(
     def search(nominal: Array, unit: Array, radius: Array, guess: Array) -> DualRoot:
         mean = jnp.sum(nominal * unit, axis=-1, keepdims=True)
         small_radius = jnp.sqrt(2 * radius / jnp.sum(nominal * (unit - mean) ** 2))
-        largest = jnp.full_like(radius, 1 / epsilon_of(unit))
+        largest = jnp.full_like(radius, 1 / epsilon_of(unit) if cap is None else cap * spread)
         guess = jnp.where(guess > 0, guess, jnp.minimum(small_radius, 10))
         return solve_dual(
             functools.partial(kl, nominal, unit),
@@ -113,8 +137,9 @@ def _best_tilt(
         )
 
     root = search(*lax.stop_gradient((nominal, unit, radius, guess * spread)))
-    # With budget to spare each row is at a corner, where small changes leave it.
-    unit = jnp.where(root.slack, lax.stop_gradient(unit), unit)
+    if cap is None:
+        # With budget to spare each row is at a corner, where small changes leave it.
+        unit = jnp.where(root.slack, lax.stop_gradient(unit), unit)
     root = with_derivatives(root, functools.partial(kl, nominal, unit), radius)
     chain = tilt(nominal, root.beta * unit)[0]
     return chain, root._replace(

@@ -8,7 +8,7 @@ from jaxtyping import Array, Bool, Float, Int
 from mjls_jax.numerics.loops import descending, map_where, put, ranks, repeat
 from mjls_jax.passes.backward import policy_values, total_cost
 from mjls_jax.passes.system import Chain, Gain, System, close
-from mjls_jax.robust.ascent import Peak, Scalar, overflow_to_infinity
+from mjls_jax.robust.ascent import Peak, Scalar, no_peak, overflow_to_infinity
 from mjls_jax.robust.ball import Ball, are_twins
 from mjls_jax.robust.cuts import Weights
 
@@ -27,6 +27,18 @@ def bundle_of(peak: Peak, slots: int) -> Bundle:
     first = jnp.arange(slots) == 0
     chains, betas = repeat((peak.chain, peak.beta), slots)
     return Bundle(chains, betas, first, jnp.zeros(slots, jnp.int32), first.astype(chains.dtype))
+
+
+def bundle_near(ball: Ball, chains: Float[Array, "slots T Z Z"], weights: Weights) -> Bundle:
+    """The chains of positive weight, moved to or from the nominal until on this ball's edge."""
+    live, empty = weights > 0, repeat(no_peak(ball), len(weights))
+    chains = map_where(
+        lambda chain: ball.best(ball.log_ratio(chain), empty.beta[0])[0], live, chains, empty.chain
+    )
+    weights = jnp.where(live, weights, 0)
+    return Bundle(
+        chains, empty.beta, live, jnp.zeros(len(live), jnp.int32), weights / weights.sum()
+    )
 
 
 def join(

@@ -20,6 +20,7 @@ from mjls_jax.robust.bundle import Bundle, costs_of, join, reweigh
 from mjls_jax.robust.cuts import Cut, cut_at, plan_step
 
 _ASCENT_STEPS = 10
+_EXTRA_STEPS = 40
 _MOST_DAMPING = 1e9
 _PATIENCE = 150  # steps without a new least decrement, after which the descent has stalled
 
@@ -46,6 +47,7 @@ class _State(NamedTuple):
     retry: Bool[Array, ""]  # it failed, and this step corrects it
     damping: Scalar
     least: tuple[Scalar, Int[Array, ""]]  # decrement so far, and its step
+    extra: Int[Array, ""]  # steps since the tolerance was first met
 
 
 def descend(
@@ -59,6 +61,8 @@ def descend(
 ) -> Descent:
     """Step until no mix of the chains promises to gain tol·scale, and no ascent loses as much."""
     running = jnp.int32(Status.MAX_STEPS)
+    # A few steps past the tolerance are cheap, and decide which chains really tie.
+    fine = jnp.maximum(tol * 1e-3, 100 * epsilon_of(tol))
 
     def step(state: _State) -> _State:
         gain, bundle, _, _, steps = state.descent
@@ -79,14 +83,17 @@ def descend(
         bundle = reweigh(ball, bundle, plan.weights, cuts.cost)
 
         costs = costs_of(system, gain + plan.step, bundle.chains, bundle.live)
-        ascent_tol = jnp.clip(0.03 * promised / scale, tol / 4, 1e-3)
+        ascent_tol = jnp.clip(0.03 * promised / scale, fine / 4, 1e-3)
         peaks = _climb(system, ball, gain + plan.step, bundle, ascent_tol)
         gained = cost - jnp.maximum(costs.max(), peaks.cost.max())
         # An ascent that stopped at its start shows nothing that the bundle lacks.
         bundle, places = join(bundle, peaks, peaks.steps > 1)
         trial = _Trial(plan.step, put(costs, places, peaks.cost), promised)
 
-        converged = (decrement <= tol * scale) & (gained >= -tol * scale)
+        error = jnp.maximum(decrement, -gained) / scale
+        extra = state.extra + ((error <= tol) | (state.extra > 0)).astype(jnp.int32)
+        enough = (extra > _EXTRA_STEPS) | (steps + 1 >= max_steps) | (damping > _MOST_DAMPING**0.5)
+        converged = error <= jnp.where(enough, tol, fine)
         accepted = (gained >= 1e-4 * promised - 8 * epsilon_of(cost) * scale) & ~converged
         # A failure that is merely large, and not an overflow, first earns a corrected try.
         retry = ~accepted & ~retry & (gained > -scale)
@@ -97,9 +104,9 @@ def descend(
         stalled = (damping > _MOST_DAMPING) | (steps - least[1] > _PATIENCE)
         status = jnp.where(converged, 0, jnp.where(stalled, int(Status.STALLED), running))
         gain, cost = select(accepted, (gain + plan.step, cost - gained), (gain, cost))
-        stale = put(accepted & bundle.live, places, True)
+        stale = put(accepted & bundle.live, places, jnp.bool_(True))
         descent = Descent(gain, bundle, cost, status, steps + 1)
-        return _State(descent, cuts, stale, trial, retry, damping, least)
+        return _State(descent, cuts, stale, trial, retry, damping, least, extra)
 
     def unfinished(state: _State) -> Bool[Array, ""]:
         return (state.descent.status == running) & (state.descent.steps < max_steps)
@@ -114,6 +121,7 @@ def descend(
         retry=jnp.bool_(False),
         damping=jnp.ones_like(tol),
         least=(infinity, zero),
+        extra=zero,
     )
     return lax.while_loop(unfinished, step, state).descent
 

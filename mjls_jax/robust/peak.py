@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from mjls_jax.model.options import Limits
@@ -25,6 +24,11 @@ MAX_STEPS = 1000
 _SLOTS = 16
 
 
+class Summit(NamedTuple):
+    peak: Peak
+    exact: Bool[Array, ""]  # the chain is polished
+
+
 class Worst(NamedTuple):
     chain: Chain
     cost: Scalar
@@ -43,61 +47,70 @@ def effort_for(ball: Ball, limits: Limits, starts: Int[Array, ""]) -> Effort:
 
 def entries_held(problem: Problem) -> int:
     """About how many numbers `worst_chain` keeps in memory."""
-    return 8 * problem.entries_per_pass + 8 * _SLOTS * problem.horizon * problem.num_modes**2
+    return 8 * problem.entries_per_pass + 10 * _SLOTS * problem.horizon * problem.num_modes**2
 
 
 def worst_chain(system: System, ball: Ball, loop: ClosedLoop, effort: Effort) -> Worst:
-    peak, exact, status = run_search(lambda: _find(system, ball, loop, effort))
-    chain, cost = follow_peak(against, (system, loop), ball, peak, exact)
-    alpha = ball.best(against(system, loop)(chain)[1], peak.beta)[1].alpha
-    kl = kl_divergence(chain, ball.nominal)
-    return Worst(chain, cost, kl, alpha, peak.scale, status, peak.steps)
+    probe = against(system, loop)
+
+    def find() -> Summit:
+        seeds = repeat(ball.nominal, _SLOTS), jnp.arange(_SLOTS) == 0
+        peak = take(search(probe, ball, *seeds, effort), 0)
+        return polish_peak(probe, ball, peak, effort.tol, effort.max_steps)
+
+    peak, exact = summit = run_search(find)
+    chain, cost = follow_peak(against, (system, loop), ball, summit)
+    alpha = ball.best(probe(chain)[1], peak.beta)[1].alpha
+
+    dual_solved = ~jnp.isnan(peak.gap)
+    converged = dual_solved & (exact | (peak.gap <= effort.tol * peak.scale))
+    status = first_fault(
+        overflow_in(peak.cost, peak.scale),
+        unless(converged | (dual_solved & (peak.steps < effort.max_steps)), Status.MAX_STEPS),
+        unless(converged, Status.STALLED),
+    )
+    return Worst(chain, cost, kl_divergence(chain, ball.nominal), alpha, peak.scale, status, peak.steps)
+
+
+def polish_peak(
+    probe: Probe, ball: Ball, peak: Peak, tol: Scalar, max_steps: Array | int, smooth: bool = False
+) -> Summit:
+    """A peak that may lie inside the ball, and not at a corner, needs the `smooth` update."""
+    update = _update(probe, ball, peak, smooth)
+    chain, exact = polish(update, peak.chain, chain_units(peak.chain), max_steps)
+    chain = jnp.maximum(chain, 0)
+    cost = probe(chain)[0]
+    # Acceleration can also converge to a saddle between two peaks.
+    exact &= cost >= peak.cost - tol * peak.scale
+    return Summit(select(exact, peak._replace(chain=chain, cost=cost), peak), exact)
 
 
 def follow_peak(
-    probe_for: Callable[..., Probe], inputs: tuple, ball: Ball, peak: Peak, exact: Bool[Array, ""]
+    probe_for: Callable[..., Probe], inputs: tuple, ball: Ball, summit: Summit, smooth: bool = False
 ) -> tuple[Chain, Scalar]:
     """A peak's chain and cost, as functions of the ball and of the inputs of its probe."""
 
-    def lagrangian(parameters: Any, solution: tuple[Chain, Array]) -> Scalar:
-        (inputs, ball), (chain, beta) = parameters, solution
-        cost, scores = probe_for(*inputs)(chain)
-        return cost + jnp.sum(ball.advantages(scores) * (ball.best(scores, beta)[0] - chain))
+    def value(parameters: Any, solution: Any) -> Scalar:
+        (inputs, ball), (held, chain, beta) = parameters, solution
+        return lagrangian(probe_for(*inputs), probe_for(*held), ball, chain, beta)
 
-    update = _update(probe_for(*inputs), ball, peak.beta)
+    peak, exact = summit
+    update = _update(probe_for(*inputs), ball, peak, smooth)
     chain = follow(update, peak.chain, chain_units(peak.chain), exact)
-    level = peak.gap <= epsilon_of(chain) ** 0.5 * peak.scale
-    cost = stationary_value(
-        peak.cost, lagrangian, (inputs, ball), (chain, peak.beta), exact | level
-    )
-    return chain, cost
+    level = exact | (peak.gap <= epsilon_of(chain) ** 0.5 * peak.scale)
+    return chain, stationary_value(peak.cost, value, (inputs, ball), (inputs, chain, peak.beta), level)
 
 
-def _update(probe: Probe, ball: Ball, beta: Array) -> Callable[[Chain], Chain]:
-    return lambda chain: ball.best(probe(chain)[1], beta)[0]
+def lagrangian(probe: Probe, held: Probe, ball: Ball, chain: Chain, beta: Array) -> Scalar:
+    """At a peak, this has the peak's slopes in the probe's inputs and in the ball.
+
+    `held` is the same probe, with inputs that count as part of the solution.
+    """
+    scores = held(chain)[1]
+    return probe(chain)[0] + jnp.sum(ball.advantages(scores) * ball.best(scores, beta)[0])
 
 
-def _find(
-    system: System, ball: Ball, loop: ClosedLoop, effort: Effort
-) -> tuple[Peak, Array, Array]:
-    probe = against(system, loop)
-    peak = take(
-        search(probe, ball, repeat(ball.nominal, _SLOTS), jnp.arange(_SLOTS) == 0, effort), 0
-    )
-    update = _update(probe, ball, peak.beta)
-    chain, exact = polish(update, peak.chain, chain_units(peak.chain), effort.max_steps)
-    chain = lax.clamp(jnp.zeros_like(peak.cost), chain, jnp.ones_like(peak.cost))
-    cost = probe(chain)[0]
-    # Acceleration can also converge to a saddle between two peaks.
-    exact &= cost >= peak.cost - effort.tol * peak.scale
-    peak = select(exact, peak._replace(chain=chain, cost=cost), peak)
-
-    converged = (exact & ~jnp.isnan(peak.gap)) | (peak.gap <= effort.tol * peak.scale)
-    status = first_fault(
-        overflow_in(peak.cost, peak.scale),
-        unless(
-            converged | ((peak.steps < effort.max_steps) & ~jnp.isnan(peak.gap)), Status.MAX_STEPS
-        ),
-        unless(converged, Status.STALLED),
-    )
-    return peak, exact, status
+def _update(probe: Probe, ball: Ball, peak: Peak, smooth: bool) -> Callable[[Chain], Chain]:
+    if smooth:
+        return lambda chain: ball.step_from(chain, probe(chain)[1], peak.beta, peak.scale)
+    return lambda chain: ball.best(probe(chain)[1], peak.beta)[0]

@@ -37,8 +37,8 @@ def follow(update: Callable[[Tree], Tree], solution: Tree, units: Tree, exact: A
 
 
 def chain_units(chains: Array) -> Array:
-    """A rare transition matters in proportion to its own size, as in the KL."""
-    return jnp.sqrt(lax.stop_gradient(chains) + epsilon_of(chains))
+    """As in the KL, a change counts for more in a rare transition, though not without bound."""
+    return jnp.sqrt(lax.stop_gradient(chains) + 1e-4)
 
 
 def _in_units(update: Callable[[Tree], Tree], start: Tree, units: Tree) -> tuple[Any, Array, Any]:

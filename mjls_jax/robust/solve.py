@@ -1,10 +1,12 @@
 """The policy of least worst-case cost."""
 
 import functools
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
 
 from mjls_jax.control.nominal import best_reply
 from mjls_jax.model.layout import refuse_oversize
@@ -14,20 +16,19 @@ from mjls_jax.model.policy import Policy
 from mjls_jax.model.problem import Problem, require_type
 from mjls_jax.model.values import whole_number
 from mjls_jax.numerics.entropy import kl_divergence
-from mjls_jax.numerics.kernels import epsilon_of
 from mjls_jax.numerics.loops import descending, repeat, run_search, select, take
 from mjls_jax.numerics.solver import solver
 from mjls_jax.numerics.status import Result, first_fault, overflow_in
-from mjls_jax.passes.system import Chain, System, admit, as_policy, close
-from mjls_jax.robust.ascent import Peak, against, against_best_reply, ascend
+from mjls_jax.passes.system import Chain, Gain, System, admit, as_policy, close, lift_gain
+from mjls_jax.robust.ascent import against, against_best_reply, ascend
 from mjls_jax.robust.ball import Ball, Budget, RowBudget, admit_ball, read_budget
-from mjls_jax.robust.bundle import bundle_of
+from mjls_jax.robust.bundle import Bundle, bundle_near, bundle_of
 from mjls_jax.robust.minimax import minimax
-from mjls_jax.robust.peak import follow_peak
+from mjls_jax.robust.peak import Summit, follow_peak, polish_peak
 from mjls_jax.robust.search import DEFAULT_STARTS, Effort
 from mjls_jax.robust.tie import Tie, follow_tie, tighten
 
-_LOWER_STEPS = 300
+_LOWER_STEPS = 200
 
 
 class RobustSolution(Result):
@@ -39,6 +40,9 @@ class RobustSolution(Result):
 
     Several `chains` can tie for the worst. Mixed by `weights`, they leave the policy nothing to
     gain. The heaviest comes first, and a weight of 0 marks padding.
+
+    `polished` says that the policy and chains are exact to round-off, and not only to the
+    tolerance on the cost. Their derivatives are NaN otherwise; the cost's are not.
     """
 
     policy: Policy
@@ -52,11 +56,19 @@ class RobustSolution(Result):
     gap: Float[Array, ""]
     chains: Float[Array, "slots T Z Z"]
     weights: Float[Array, " slots"]
+    polished: Bool[Array, ""]
+
+
+class _Start(NamedTuple):
+    policy: Policy
+    chains: Float[Array, "slots T Z Z"]
+    weights: Float[Array, " slots"]
 
 
 def solve_robust(
     problem: Problem,
     delta: Numbers | RowBudget,
+    init: RobustSolution | None = None,
     *,
     tol: float | None = None,
     max_steps: int = 2000,
@@ -71,6 +83,7 @@ def solve_robust(
     Args:
         problem: the problem, whose chain is the centre of the ball.
         delta: the most KL, summed over every row of every step; or a `RowBudget`.
+        init: an earlier result of the same sizes to start from, for any problem and budget.
         tol: the relative accuracy of the cost; 1e-7, or 1e-4 in float32.
         max_steps: the most steps on the policy.
         starts: the most random starts in each search for the worst chain.
@@ -81,32 +94,50 @@ def solve_robust(
         slots = min(max(2**22 // problem.entries_per_pass, 16), 64)
     slots = whole_number("slots", slots, least=2)
     chain_entries = problem.horizon * problem.num_modes**2
-    entries = slots * (3 * problem.entries_per_pass + 50 * chain_entries + 8 * slots)
+    entries = slots * (3 * problem.entries_per_pass + 70 * chain_entries + 8 * slots)
     refuse_oversize(entries, f"A robust solve over {problem.horizon} steps with {slots} slots")
-    limits, starts = read_limits(tol, max_steps), read_count("starts", starts)
-    return _solve_robust(problem, read_budget(delta), limits, starts, slots=slots)
+    limits, most_starts = read_limits(tol, max_steps), read_count("starts", starts)
+    start = None if init is None else _read_init(problem, init)
+    return _solve_robust(problem, read_budget(delta), start, limits, most_starts, slots=slots)
+
+
+def _read_init(problem: Problem, init: RobustSolution) -> _Start:
+    require_type("init", init, RobustSolution)
+    wanted = tuple(problem.sizes[axis] for axis in ("T", "Z", "m", "n"))
+    if init.policy.gain.shape != wanted:
+        raise ValueError(
+            f"init has gains of shape {init.policy.gain.shape}, but this problem's have {wanted}."
+        )
+    return _Start(init.policy, init.chains, init.weights)
 
 
 @solver("slots")
 def _solve_robust(
-    problem: Problem, budget: Budget, limits: Limits, starts: Array, slots: int
+    problem: Problem,
+    budget: Budget,
+    start: _Start | None,
+    limits: Limits,
+    starts: Array,
+    slots: int,
 ) -> RobustSolution:
     system, status = admit(problem)
     ball, ball_status = admit_ball(system, budget)
-    status = first_fault(status, ball_status)
-    effort = Effort(
-        limits.tolerance(ball.nominal, double=1e-7, single=1e-4), limits.max_steps, starts
+    tol = limits.tolerance(ball.nominal, double=1e-7, single=1e-4)
+    effort, status = Effort(tol, limits.max_steps, starts), first_fault(status, ball_status)
+    tie, lower, status, steps = run_search(
+        lambda: _find(system, ball, start, effort, status, slots)
     )
-    tie, lower, status, steps = run_search(lambda: _find(system, ball, effort, status, slots))
 
     tie = follow_tie(system, ball, tie)
-    level = lower.gap <= 100 * _lower_tolerance(lower.chain) * lower.scale
-    lower_chain, lower_bound = follow_peak(against_best_reply, (system,), ball, lower, level)
+    weights = tie.point.weights
+    # Gains that one chain alone holds in place are its best reply: a saddle point.
+    saddle = tie.exact & (jnp.sum(weights > 0) == 1)
+    bound = follow_peak(against_best_reply, (system,), ball, lower, smooth=True)
+    lower_chain, lower_bound = select(
+        saddle, (tie.chain, tie.cost), bound)
     probe = against(system, close(system.stages, tie.point.gain))
-    alpha = ball.best(probe(tie.chain)[1], jnp.zeros_like(ball.radius))[1].alpha
-    nominal_cost = probe(ball.nominal)[0]
-    order = descending(tie.point.weights)
-    chains = select(tie.point.weights > 0, tie.point.chains, repeat(ball.nominal, slots))
+    chains = select(weights > 0, tie.point.chains, repeat(ball.nominal, slots))
+    chains, weights = take((chains, weights), descending(weights))
     return RobustSolution(
         status=status,
         steps=steps,
@@ -114,38 +145,46 @@ def _solve_robust(
         cost=tie.cost,
         chain=tie.chain,
         kl=kl_divergence(tie.chain, ball.nominal),
-        alpha=alpha,
-        nominal_cost=nominal_cost,
+        alpha=ball.best(probe(tie.chain)[1], jnp.zeros_like(ball.radius))[1].alpha,
+        nominal_cost=probe(ball.nominal)[0],
         lower_bound=lower_bound,
         lower_chain=lower_chain,
         gap=tie.cost - lower_bound,
-        chains=take(chains, order),
-        weights=tie.point.weights[order],
+        chains=chains,
+        weights=weights,
+        polished=tie.exact & (status == 0),
     )
-
-
-def _lower_tolerance(like: Array) -> Array:
-    return jnp.asarray(max(1e-13, 8 * epsilon_of(like)), like.dtype)
 
 
 def _find(
-    system: System, ball: Ball, effort: Effort, status: Array, slots: int
-) -> tuple[Tie, Peak, Int[Array, ""], Int[Array, ""]]:
-    lower = ascend(
-        against_best_reply(system), ball, ball.nominal, _lower_tolerance(ball.nominal), _LOWER_STEPS
-    )
-    replies = jax.lax.map(
-        functools.partial(best_reply, system), jnp.stack([ball.nominal, lower.chain])
-    )
-    nominal, start = replies.gain
+    system: System, ball: Ball, start: _Start | None, effort: Effort, status: Array, slots: int
+) -> tuple[Tie, Summit, Int[Array, ""], Int[Array, ""]]:
+    """Begin with the max-min chain and its best reply, which end the matter at a saddle point."""
+    probe = against_best_reply(system)
+    lower = ascend(probe, ball, ball.nominal, effort.tol / 10, _LOWER_STEPS)
+    lower, exact = polish_peak(probe, ball, lower, effort.tol, _LOWER_STEPS, smooth=True)
+    replies = lax.map(functools.partial(best_reply, system), jnp.stack([ball.nominal, lower.chain]))
+    nominal, gain = replies.gain
+    bundle = bundle_of(lower, slots)
+    if start is not None:
+        # An earlier saddle point, or an earlier failure, has nothing to add.
+        useful = jnp.sum(start.weights > 0) > 1
+        gain, bundle = select(useful, _resume(system, ball, start, slots), (gain, bundle))
+
     status = first_fault(status, *replies.status, overflow_in(lower.cost))
-    effort = effort._replace(
-        max_steps=jnp.where(status == 0, effort.max_steps, 0),
-        starts=jnp.where(status == 0, effort.starts, 0),
+    effort = select(
+        status == 0, effort, effort._replace(max_steps=jnp.int32(0), starts=jnp.int32(0))
     )
-    candidate, outcome, steps = minimax(
-        system, ball, start, bundle_of(lower, slots), lower, nominal, effort
-    )
+    candidate, outcome, steps = minimax(system, ball, gain, bundle, lower, nominal, effort)
     tie = tighten(system, ball, candidate, effort.tol)
-    lower = lower._replace(cost=jnp.minimum(lower.cost, tie.cost))
-    return tie, lower, first_fault(status, overflow_in(tie.cost), outcome), steps
+    lower = lower._replace(cost=jnp.minimum(lower.cost, tie.cost))  # they may cross by round-off
+    return tie, Summit(lower, exact), first_fault(status, overflow_in(tie.cost), outcome), steps
+
+
+def _resume(system: System, ball: Ball, start: _Start, slots: int) -> tuple[Gain, Bundle]:
+    start = jax.tree.map(lambda leaf: leaf.astype(ball.nominal.dtype), start)
+    chains, weights = jax.tree.map(
+        lambda leaf: leaf.at[jnp.arange(slots)].get(mode="fill", fill_value=0),
+        (start.chains, start.weights),
+    )
+    return lift_gain(system, start.policy), bundle_near(ball, chains, weights)

@@ -9,16 +9,17 @@ from jaxtyping import Array, Bool, Float
 
 from mjls_jax.numerics import kernels
 from mjls_jax.numerics.implicit import stationary_value
-from mjls_jax.numerics.loops import map_where, repeat, select, take, zeros_for
+from mjls_jax.numerics.loops import map_where, repeat, select, zeros_for
 from mjls_jax.passes.system import Chain, Gain, System, close
-from mjls_jax.robust.ascent import Scalar
+from mjls_jax.robust.ascent import Scalar, against, scale_of
 from mjls_jax.robust.ball import Ball
 from mjls_jax.robust.bundle import costs_of
 from mjls_jax.robust.cuts import Cut, Weights, cut_at, plan_step
 from mjls_jax.robust.minimax import Candidate
+from mjls_jax.robust.peak import lagrangian
 from mjls_jax.robust.polish import chain_units, follow, polish
 
-_POLISH_STEPS = 150
+_POLISH_STEPS = 300
 
 
 class Point(NamedTuple):
@@ -37,14 +38,16 @@ class Tie(NamedTuple):
 
 
 def tighten(system: System, ball: Ball, candidate: Candidate, tol: Scalar) -> Tie:
-    """Gather the bundle's weight on the peaks that its chains surround, and polish."""
+    """Merge the bundle's chains that surround the same peak, and polish."""
     gain, peaks, bundle, confirmed = candidate
     distances = kernels.squared_distances(ball.position(bundle.chains), ball.position(peaks.chain))
     nearest = jnp.argmin(jnp.where(jnp.isfinite(peaks.cost)[None], distances, jnp.inf), axis=-1)
     weights = jnp.zeros_like(bundle.weights).at[nearest].add(bundle.weights)
     margin = tol * peaks.scale[0]
-    live = (weights > 0) | (peaks.cost >= peaks.cost[0] - 10 * margin)
-    start = Point(gain, select(live, peaks.chain, repeat(ball.nominal, len(live))), weights)
+    live = weights > 0
+    members = jnp.where(nearest[None] == jnp.arange(len(live))[:, None], bundle.weights[None], 0)
+    means = kernels.mix(kernels.divide_or_zero(members, weights[:, None]), bundle.chains)
+    start = Point(gain, select(live, means, repeat(ball.nominal, len(live))), weights)
 
     update = functools.partial(_update, system, ball, live, peaks.beta, weights)
     steps = jnp.where(confirmed, _POLISH_STEPS, 0)
@@ -73,43 +76,44 @@ def follow_tie(system: System, ball: Ball, tie: Tie) -> Tie:
     point = follow(update, tie.point, _units(system, tie.point), tie.exact)
     heaviest = point.chains[jnp.argmax(tie.point.weights)]
     chain = tie.chain + (heaviest - lax.stop_gradient(heaviest))
-    cost = stationary_value(tie.cost, _lagrangian, (system, ball), (point, tie.live, tie.betas))
+    cost = stationary_value(
+        tie.cost, _lagrangian, (system, ball), (system, point, tie.live, tie.betas)
+    )
     return tie._replace(point=point, chain=chain, cost=cost)
-
-
-def _respond(
-    system: System, ball: Ball, point: Point, live: Array, betas: Array
-) -> tuple[Cut, Float[Array, "slots T Z Z"]]:
-    """Each chain's next Frank-Wolfe target, and its cut with the cost that the target promises."""
-    loop = close(system.stages, point.gain)
-
-    def respond(slot: tuple[Chain, Array]) -> tuple[Cut, Chain]:
-        chain, beta = slot
-        cut, scores = cut_at(system, point.gain, loop, chain)
-        target = ball.best(scores, beta)[0]
-        return cut._replace(
-            cost=cut.cost + jnp.sum(ball.advantages(scores) * (target - chain))
-        ), target
-
-    slots = (point.chains, betas)
-    idle = (zeros_for(respond, take(slots, 0))[0], lax.stop_gradient(ball.nominal))
-    return map_where(respond, live, slots, repeat(idle, len(live)))
 
 
 def _update(
     system: System, ball: Ball, live: Array, betas: Array, weights: Weights, point: Point
 ) -> Point:
-    cuts, chains = _respond(system, ball, point, live, betas)
+    """One step for every chain, and one for the gains against the costs that those promise."""
+    loop = close(system.stages, point.gain)
+
+    def respond(slot: tuple[Chain, Array]) -> tuple[Cut, Chain]:
+        chain, beta = slot
+        cut, scores = cut_at(system, point.gain, loop, chain)
+        target = ball.step_from(chain, scores, beta, scale_of(cut.cost, chain, scores))
+        promised = cut.cost + jnp.sum(ball.advantages(scores) * (target - chain))
+        return cut._replace(cost=promised), target
+
+    no_cut, _ = zeros_for(cut_at, system, point.gain, loop, ball.nominal)
+    idle = repeat((no_cut, lax.stop_gradient(ball.nominal)), len(live))
+    cuts, chains = map_where(respond, live, (point.chains, betas), idle)
     # A lone chain has no misfit to weigh, and its round-off would be divided by the ridge.
-    alone = jnp.sum(weights > 0) == 1
-    cuts = cuts._replace(X=jnp.where(alone, lax.stop_gradient(cuts.X), cuts.X))
+    cuts = cuts._replace(X=jnp.where(live.sum() == 1, lax.stop_gradient(cuts.X), cuts.X))
     plan = plan_step(cuts, live, weights, settle_unexcited=True)
     return Point(point.gain + plan.step, chains, plan.weights)
 
 
 def _lagrangian(parameters: tuple[System, Ball], solution: Any) -> Scalar:
-    point, live, betas = solution
-    return jnp.sum(point.weights * _respond(*parameters, point, live, betas)[0].cost)
+    (system, ball), (held, point, live, betas) = parameters, solution
+    probes = [against(each, close(each.stages, point.gain)) for each in (system, held)]
+    values = map_where(
+        lambda slot: lagrangian(probes[0], probes[1], ball, *slot),
+        live,
+        (point.chains, betas),
+        jnp.zeros_like(point.weights),
+    )
+    return jnp.sum(point.weights * values)
 
 
 def _units(system: System, point: Point) -> Point:

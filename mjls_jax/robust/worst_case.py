@@ -55,8 +55,10 @@ def worst_case(
     require_type("problem", problem, Problem)
     require_type("policy", policy, Policy)
     refuse_oversize(entries_held(problem), f"A worst case over {problem.horizon} steps")
-    limits, starts = read_limits(tol, max_steps), read_count("starts", starts)
-    return _worst_case(problem, policy, read_budget(delta), limits, starts, dual=read_dual(dual))
+    limits, most_starts = read_limits(tol, max_steps), read_count("starts", starts)
+    return _worst_case(
+        problem, policy, read_budget(delta), limits, most_starts, dual=read_dual(dual)
+    )
 
 
 @solver("dual")

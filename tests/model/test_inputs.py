@@ -72,7 +72,7 @@ REFUSED = [
     ({"chain": np.ones((3, 2)) / 2}, r"chain has shape \(3, 2\)"),
     ({"chain": np.stack([CHAIN] * 4)}, r"chain has shape \(4, 3, 3\).*T = 5"),
     ({"chain": np.eye(2)}, r"dynamics.A has shape \(3, 2, 2\).*Z = 2"),
-    ({"A": A + [0, np.inf]}, r"A\[0, 0, 1\] is inf"),
+    ({"A": A + np.array([0, np.inf])}, r"A\[0, 0, 1\] is inf"),
     ({"A": A + 1j}, "A is complex"),
     ({"A": np.moveaxis(A, 0, -1)}, r"A has shape \(2, 2, 3\).*MATLAB"),
     ({"B": np.moveaxis(B, 0, -1)}, r"B has shape \(2, 1, 3\).*MATLAB"),

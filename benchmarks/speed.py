@@ -1,0 +1,111 @@
+"""Time each solver through each interface. Run as `python -m benchmarks.speed [section ...]`."""
+
+import sys
+import time
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import mjls_jax as mj
+
+SIZES = {"small": (2, 2, 1, 7), "medium": (3, 4, 2, 50), "large": (4, 12, 4, 100)}
+DELTA = 3.0
+
+
+def seconds(function, *arguments, repeats=3):
+    """The least time of a few calls."""
+    times = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        jax.block_until_ready(function(*arguments))
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+def problems(size, count):
+    keys = jax.random.split(jax.random.key(7), count)
+    return jax.vmap(lambda key: mj.random_problem(key, *size))(keys)
+
+
+def members(batch):
+    return [jax.tree.map(lambda leaf, i=i: leaf[i], batch) for i in range(len(batch.chain))]
+
+
+def row(*cells):
+    print("| " + " | ".join(f"{c:.3g}" if isinstance(c, float) else str(c) for c in cells) + " |", flush=True)
+
+
+def calls():
+    """First call, then the mean over problems that were not tuned to."""
+    solvers = {
+        "evaluate": lambda problem, policy, _: mj.evaluate(problem, policy),
+        "solve": lambda problem, *_: mj.solve(problem),
+        "policy_step": lambda problem, _, noise: mj.policy_step(problem, noise, 1.0),
+        "worst_case": lambda problem, policy, _: mj.worst_case(problem, policy, DELTA),
+        "solve_robust": lambda problem, *_: mj.solve_robust(problem, DELTA),
+    }
+    row("function", "size", "first call, s", "bare, ms", "jit, ms", "vmap, ms each")
+    for name, solver in solvers.items():
+        for label, count in (("small", 32), ("medium", 8), ("large", 2)):
+            batch = problems(SIZES[label], count)
+            inputs = (batch, jax.vmap(mj.solve)(batch).policy, jax.vmap(mj.Policy.gaussian)(batch))
+            each = [jax.tree.map(lambda leaf, i=i: leaf[i], inputs) for i in range(count)]
+            jax.clear_caches()
+            first = seconds(solver, *each[0], repeats=1)
+            bare, jitted = (np.mean([seconds(f, *x, repeats=2) for x in each]) for f in (solver, jax.jit(solver)))
+            mapped = seconds(jax.jit(jax.vmap(solver)), *inputs, repeats=2) / count
+            row(name, label, first, 1e3 * bare, 1e3 * jitted, 1e3 * mapped)
+
+
+def horizons():
+    row("horizon", "compile solve_robust, s", "solve, ms")
+    for horizon in (10, 100, 1000, 10_000):
+        problem = mj.examples.failing_actuator(horizon)
+        jax.clear_caches()
+        compile_time = seconds(lambda p: jax.jit(mj.solve_robust).lower(p, DELTA).compile(), problem, repeats=1)
+        row(horizon, compile_time, 1e3 * seconds(mj.solve, problem))
+
+
+def gradients():
+    """Value and gradient in δ and the whole problem, over the solve's own time."""
+
+    def cost(problem, delta, max_steps=2000):
+        return mj.solve_robust(problem, delta, max_steps=max_steps).cost
+
+    def policy_loss(problem, delta, max_steps=2000):
+        return jnp.sum(mj.solve_robust(problem, delta, max_steps=max_steps).policy.gain ** 2)
+
+    row("loss", "size", "first call, s", "ratio of total times", "worst ratio", "MB at 10 and 10,000 steps")
+    for label, count in (("small", 32), ("medium", 8)):
+        each, solve = members(problems(SIZES[label], count)), jax.jit(cost)
+        base = np.array([seconds(solve, problem, DELTA) for problem in each])
+        for loss in (cost, policy_loss):
+            derive = jax.jit(jax.value_and_grad(loss, (0, 1)), static_argnums=2)
+            jax.clear_caches()
+            first = seconds(derive, each[0], DELTA, 10_000, repeats=1)
+            times = np.array([seconds(derive, problem, DELTA, 10_000) for problem in each])
+            usage = [derive.lower(each[0], DELTA, n).compile().memory_analysis() for n in (10, 10_000)]
+            memory = ", ".join(f"{use.temp_size_in_bytes / 1e6:.1f}" for use in usage)
+            row(loss.__name__, label, first, times.sum() / base.sum(), (times / base).max(), memory)
+
+
+def warm_starts():
+    """After a 5% change in δ, on the problems that have no saddle point."""
+    row("start", "mean steps", "mean ms")
+    solved = [(problem, mj.solve_robust(problem, DELTA)) for problem in members(problems(SIZES["small"], 64))]
+    tied = [(problem, result) for problem, result in solved if (result.weights > 0).sum() > 1]
+    for label, inputs in (
+        ("cold", [(problem, 1.05 * DELTA) for problem, _ in tied]),
+        ("warm", [(problem, 1.05 * DELTA, result) for problem, result in tied]),
+    ):
+        steps = np.mean([mj.solve_robust(*x).steps for x in inputs])
+        row(label, steps, 1e3 * np.mean([seconds(mj.solve_robust, *x) for x in inputs]))
+
+
+if __name__ == "__main__":
+    jax.config.update("jax_enable_x64", True)
+    for section in (calls, horizons, gradients, warm_starts):
+        if section.__name__ in sys.argv[1:] or len(sys.argv) == 1:
+            print(f"\n{section.__name__}, on {jax.devices()[0].device_kind}")
+            section()
