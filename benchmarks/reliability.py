@@ -34,7 +34,11 @@ def measure(kind, sizes, delta, count, searched):
     ]
     with jax.enable_x64(False):
         single = [mj.solve_robust(family(5000 + i, kind, *sizes), delta) for i in range(count)]
-    errors = [abs(float(a.cost) / float(b.cost) - 1) for a, b in zip(single, results, strict=True) if a.success and b.success]
+    errors = [
+        abs(float(a.cost) / float(b.cost) - 1)
+        for a, b in zip(single, results, strict=True)
+        if a.success and b.success
+    ]
     row(
         f"{kind} {sizes}",
         f"{delta:g}",
@@ -49,6 +53,15 @@ def measure(kind, sizes, delta, count, searched):
 
 if __name__ == "__main__":
     jax.config.update("jax_enable_x64", True)
-    row("family", "δ", "count", "success", "polished", "beaten by 1e-3", "float32 success", "float32 error")
+    row(
+        "family",
+        "δ",
+        "count",
+        "success",
+        "polished",
+        "beaten by 1e-3",
+        "float32 success",
+        "float32 error",
+    )
     for index in map(int, sys.argv[1:]) if sys.argv[1:] else range(len(FAMILIES)):
         measure(*FAMILIES[index])

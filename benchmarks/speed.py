@@ -33,7 +33,10 @@ def members(batch):
 
 
 def row(*cells):
-    print("| " + " | ".join(f"{c:.3g}" if isinstance(c, float) else str(c) for c in cells) + " |", flush=True)
+    print(
+        "| " + " | ".join(f"{c:.3g}" if isinstance(c, float) else str(c) for c in cells) + " |",
+        flush=True,
+    )
 
 
 def calls():
@@ -53,7 +56,10 @@ def calls():
             each = [jax.tree.map(lambda leaf, i=i: leaf[i], inputs) for i in range(count)]
             jax.clear_caches()
             first = seconds(solver, *each[0], repeats=1)
-            bare, jitted = (np.mean([seconds(f, *x, repeats=2) for x in each]) for f in (solver, jax.jit(solver)))
+            bare, jitted = (
+                np.mean([seconds(f, *x, repeats=2) for x in each])
+                for f in (solver, jax.jit(solver))
+            )
             mapped = seconds(jax.jit(jax.vmap(solver)), *inputs, repeats=2) / count
             row(name, label, first, 1e3 * bare, 1e3 * jitted, 1e3 * mapped)
 
@@ -63,7 +69,9 @@ def horizons():
     for horizon in (10, 100, 1000, 10_000):
         problem = mj.examples.failing_actuator(horizon)
         jax.clear_caches()
-        compile_time = seconds(lambda p: jax.jit(mj.solve_robust).lower(p, DELTA).compile(), problem, repeats=1)
+        compile_time = seconds(
+            lambda p: jax.jit(mj.solve_robust).lower(p, DELTA).compile(), problem, repeats=1
+        )
         row(horizon, compile_time, 1e3 * seconds(mj.solve, problem))
 
 
@@ -76,7 +84,14 @@ def gradients():
     def policy_loss(problem, delta, max_steps=2000):
         return jnp.sum(mj.solve_robust(problem, delta, max_steps=max_steps).policy.gain ** 2)
 
-    row("loss", "size", "first call, s", "ratio of total times", "worst ratio", "MB at 10 and 10,000 steps")
+    row(
+        "loss",
+        "size",
+        "first call, s",
+        "ratio of total times",
+        "worst ratio",
+        "MB at 10 and 10,000 steps",
+    )
     for label, count in (("small", 32), ("medium", 8)):
         each, solve = members(problems(SIZES[label], count)), jax.jit(cost)
         base = np.array([seconds(solve, problem, DELTA) for problem in each])
@@ -85,7 +100,9 @@ def gradients():
             jax.clear_caches()
             first = seconds(derive, each[0], DELTA, 10_000, repeats=1)
             times = np.array([seconds(derive, problem, DELTA, 10_000) for problem in each])
-            usage = [derive.lower(each[0], DELTA, n).compile().memory_analysis() for n in (10, 10_000)]
+            usage = [
+                derive.lower(each[0], DELTA, n).compile().memory_analysis() for n in (10, 10_000)
+            ]
             memory = ", ".join(f"{use.temp_size_in_bytes / 1e6:.1f}" for use in usage)
             row(loss.__name__, label, first, times.sum() / base.sum(), (times / base).max(), memory)
 
@@ -93,7 +110,10 @@ def gradients():
 def warm_starts():
     """After a 5% change in δ, on the problems that have no saddle point."""
     row("start", "mean steps", "mean ms")
-    solved = [(problem, mj.solve_robust(problem, DELTA)) for problem in members(problems(SIZES["small"], 64))]
+    solved = [
+        (problem, mj.solve_robust(problem, DELTA))
+        for problem in members(problems(SIZES["small"], 64))
+    ]
     tied = [(problem, result) for problem, result in solved if (result.weights > 0).sum() > 1]
     for label, inputs in (
         ("cold", [(problem, 1.05 * DELTA) for problem, _ in tied]),

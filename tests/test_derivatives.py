@@ -124,7 +124,7 @@ AWKWARD = {
     )
 }
 AWKWARD |= {"slack": cases.robust_case("slack")[:2], "saddle": cases.robust_case("saddle")[:2]}
-AWKWARD |= {f"nearly slack {seed}": (family(seed), 3.0) for seed in (31, 37, 46)}
+AWKWARD |= {f"nearly slack {seed}": (family(seed), 3.0) for seed in (17, 31, 37)}
 
 
 @pytest.mark.parametrize("name", AWKWARD)

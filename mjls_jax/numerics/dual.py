@@ -125,7 +125,9 @@ def with_derivatives(root: DualRoot, kl: Callable[[Scalar], Scalar], budget: Sca
         return jnp.where(binding, spent - 1, log_factor)
 
     beta = root.beta * jnp.exp(implicit_root(residual, jnp.zeros_like(root.beta)))
-    return root._replace(beta=jnp.where(budget > 0, beta, _beta_at_zero(jnp.where(budget > 0, 0, budget))))
+    return root._replace(
+        beta=jnp.where(budget > 0, beta, _beta_at_zero(jnp.where(budget > 0, 0, budget)))
+    )
 
 
 @jax.custom_jvp

@@ -44,7 +44,7 @@ def _solve_linear(linear: Callable[[Array], Array], rhs: Array, exact: Array | b
     solution, error = run_search(
         lambda: find_fixed_point(lambda x: x - linear(x) + unit, unit, eps**0.65, _MOST_PRODUCTS)
     )
-    solved = exact & (error <= eps**0.4 * jnp.maximum(1, jnp.abs(solution).max()))
+    solved = exact & (error <= eps**0.4 * jnp.clip(jnp.abs(solution).max(), 1, 10))
     return jnp.where(size == 0, 0, jnp.where(solved, size * solution, jnp.nan))
 
 
@@ -77,7 +77,9 @@ def _stationary_jvp(lagrangian: Callable, primals: tuple, tangents: tuple) -> tu
     value, parameters, solution, exact = primals
     moved, point, direction = perturbed(parameters, tangents[1])
     slope = jax.jvp(lambda point: lagrangian(moved(point), solution), (point,), (direction,))[1]
-    return _stationary(lagrangian, *primals), jnp.where(exact, slope, unless_zero(slope, jnp.nan, value))
+    return _stationary(lagrangian, *primals), jnp.where(
+        exact, slope, unless_zero(slope, jnp.nan, value)
+    )
 
 
 def unless_zero(tangent: Array, factor: float, anchor: Any) -> Array:

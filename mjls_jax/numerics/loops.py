@@ -92,10 +92,22 @@ def map_where(
 
     @functools.partial(jax.checkpoint, prevent_cse=False)  # so that idle slots store nothing
     def visit(slot: tuple[Array, Any, Tree]) -> Tree:
-        wanted, inputs, otherwise = slot
-        return lax.cond(wanted, lambda: function(inputs), lambda: otherwise)
+        needed, inputs, otherwise = slot
+        return lax.cond(needed, lambda: function(inputs), lambda: otherwise)
 
-    return lax.map(visit, (wanted, inputs, otherwise))
+    return select(wanted, lax.map(visit, (_for_any_member(wanted), inputs, otherwise)), otherwise)
+
+
+@jax.custom_batching.custom_vmap
+def _for_any_member(flags: Bool[Array, " slots"]) -> Bool[Array, " slots"]:
+    """The flags or, under `vmap`, their union over the batch.
+
+    A `cond` on a batched flag runs both branches, and its derivative cannot be transposed.
+    """
+    return flags
+
+
+_for_any_member.def_vmap(lambda _size, _batched, flags: (_for_any_member(flags.any(0)), False))
 
 
 def run_search(search: Callable[[], Tree]) -> Tree:

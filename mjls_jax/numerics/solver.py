@@ -62,7 +62,9 @@ def _jvp(run: Callable, differentiable: Callable, primals: tuple, tangents: tupl
     def taint_unsound(leaf: Array) -> Array:
         if not eqx.is_inexact_array(leaf):
             return leaf
-        tainted = unless_zero(jnp.broadcast_to(taint, leaf.shape).astype(leaf.dtype), jnp.nan, anchor)
+        tainted = unless_zero(
+            jnp.broadcast_to(taint, leaf.shape).astype(leaf.dtype), jnp.nan, anchor
+        )
         return jnp.where(sound, leaf, tainted)
 
     return result, jax.tree.map(taint_unsound, tangent)

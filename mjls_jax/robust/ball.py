@@ -20,8 +20,8 @@ from mjls_jax.passes.system import Chain, System
 
 Scores = Float[Array, "T Z Z"]  # what each transition is worth to the adversary
 
-_REACH = 300.0  # in `step_from`, a unit of KL costs this many times less than the scale
-_TWIN_DISTANCE = 0.03  # as a fraction of the distance from the nominal
+_INERTIA = 0.01  # in `step_from`, the price of a unit of KL over the worth of the row
+_TWIN_DISTANCE = 0.04  # as a fraction of the distance from the nominal
 
 
 class RowBudget(Part):
@@ -52,39 +52,41 @@ class Ball(eqx.Module):
 
     @jax.jit
     def best(
-        self, scores: Scores, guess: Array, tol: Array | float = 0.0, cap: float | None = None
+        self, scores: Scores, guess: Array, tol: Array | float = 0.0, inertia: Array | None = None
     ) -> tuple[Chain, DualRoot]:
         """The chain of greatest Σ chain·scores, which is ∝ nominal·exp(β·scores), and its β.
 
         `guess` is an earlier β, or 0 for none. The fraction `tol` of the radius may go unspent.
-        β stays below `cap`.
+        `inertia` is a further price on each row's KL from the nominal.
         """
         tol = jnp.maximum(lax.stop_gradient(tol), 8 * epsilon_of(scores)).astype(scores.dtype)
-        best = functools.partial(_best_tilt, tol=tol, cap=cap, dual=self.dual)
+        best = functools.partial(_best_tilt, tol=tol, dual=self.dual)
         for _ in self.radius.shape:
             best = jax.vmap(best)
-        return best(self.nominal, self.advantages(scores), self.radius, guess)
+        return best(self.nominal, self.advantages(scores), inertia, self.radius, guess)
 
-    def step_from(self, chain: Chain, scores: Scores, beta: Array, scale: Array) -> Chain:
-        """Like `best`, but with a penalty on the KL from `chain`. `scale` is a typical cost.
+    def step_from(self, chain: Chain, scores: Scores, guess: Array) -> Chain:
+        """Like `best`, but with a price on each row's KL from `chain`.
 
         Both have the same fixed points. But a robust policy often leaves the adversary nearly
         indifferent, with α near 0, and there `best` jumps between corners while this is smooth.
         """
-        rate = divide_or_zero(jnp.full_like(scale, _REACH), lax.stop_gradient(scale))
-        advantages = self.advantages(scores)
-        # Between identical modes nothing draws the chain from the nominal, or back to it.
-        unmoved = jnp.abs(chain - self.nominal).max() <= 8 * epsilon_of(chain)
-        pulled = jnp.where(
-            unmoved & (advantages.min() == 0), 0, self.log_ratio(chain) + rate * advantages
-        )
-        return self.best(pulled, divide_or_zero(beta, beta + rate), cap=1.0)[0]
+        worth = jnp.sum(chain * jnp.abs(scores), axis=-1, keepdims=True)
+        advantages, log_ratio = self.advantages(scores), self.log_ratio(chain)
+        # Between identical modes nothing draws a row from the nominal, so nothing may hold it.
+        at_rest = (advantages == 0) & (jnp.abs(log_ratio) <= 8 * epsilon_of(chain))
+        at_rest = jnp.all(at_rest | (self.nominal == 0), axis=-1, keepdims=True)
+        inertia = jnp.where(at_rest, 0, _INERTIA * lax.stop_gradient(worth))
+        return self.best(advantages + inertia * log_ratio, guess, inertia=inertia)[0]
+
+    def trimmed(self, chain: Chain) -> Chain:
+        """The chain with exact zeros for round-off, so that rows it cannot reach are worth 0."""
+        return jnp.where(chain > _least_ratio(chain) * self.nominal, chain, 0)
 
     def log_ratio(self, chain: Chain) -> Scores:
         """The scores whose tilt is this chain, kept finite where it has zeros."""
-        floor = float(jnp.finfo(chain.dtype).tiny)
         ratio = divide_or_zero(chain, self.nominal)
-        return jnp.log(jnp.where(ratio > floor, ratio, floor))
+        return jnp.log(jnp.where(ratio > _least_ratio(chain), ratio, _least_ratio(chain)))
 
     def advantages(self, scores: Scores) -> Scores:
         """Scores less the best of their row. Those within round-off of it tie at 0."""
@@ -99,35 +101,56 @@ class Ball(eqx.Module):
         return shift.reshape(*chains.shape[:-3], -1)
 
 
+def admit_ball(
+    system: System, budget: Budget, dual: Optimiser = None
+) -> tuple[Ball, Int[Array, ""]]:
+    if isinstance(budget, RowBudget):
+        horizon, modes, _ = system.chain.shape
+        radii = budget.expanded({"T": horizon, "Z": modes}).radii
+        budget = jnp.broadcast_to(radii, (horizon, modes))
+    radius = jnp.asarray(budget, system.chain.dtype)
+    return Ball(system.chain, radius, dual), unless(
+        NON_NEGATIVE.holds(radius), Status.INVALID_BUDGET
+    )
+
+
 def are_twins(a: Float[Array, "i size"], b: Float[Array, "j size"]) -> Bool[Array, "i j"]:
     """Which positions are so close that they belong to one local maximum."""
-    return squared_distances(a, b) <= 2 * _TWIN_DISTANCE**2 * jnp.sum(a * a, axis=-1, keepdims=True)
+    return squared_distances(a, b) <= _TWIN_DISTANCE**2 * jnp.sum(a * a, axis=-1, keepdims=True)
+
+
+def _least_ratio(chain: Chain) -> float:
+    return epsilon_of(chain) ** 0.7
 
 
 def _best_tilt(
     nominal: Array,
     advantages: Array,
+    inertia: Array | None,
     radius: Array,
     guess: Array,
     *,
-    tol: Array | float,
-    cap: Array | float | None,
+    tol: Array,
     dual: Optimiser,
 ) -> tuple[Array, DualRoot]:
     """`Ball.best` for the rows that share one radius."""
     spread = lax.stop_gradient(-advantages.min())
+    if inertia is not None:
+        spread = jnp.maximum(spread, inertia.max())
     unit = divide_or_zero(advantages, spread)
+    drag = jnp.zeros_like(spread) if inertia is None else divide_or_zero(inertia, spread)
 
-    def kl(nominal: Array, unit: Array, beta: Array) -> Array:
-        return tilt(nominal, beta * unit)[1].sum()
+    def tilted(nominal: Array, unit: Array, beta: Array) -> tuple[Array, Array]:
+        chain, kl = tilt(nominal, unit * (beta if inertia is None else beta / (1 + beta * drag)))
+        return chain, kl.sum()
 
     def search(nominal: Array, unit: Array, radius: Array, guess: Array) -> DualRoot:
         mean = jnp.sum(nominal * unit, axis=-1, keepdims=True)
-        small_radius = jnp.sqrt(2 * radius / jnp.sum(nominal * (unit - mean) ** 2))
-        largest = jnp.full_like(radius, 1 / epsilon_of(unit) if cap is None else cap * spread)
-        guess = jnp.where(guess > 0, guess, jnp.minimum(small_radius, 10))
+        for_small_radius = jnp.sqrt(2 * radius / jnp.sum(nominal * (unit - mean) ** 2))
+        largest = jnp.full_like(radius, 1 / epsilon_of(unit))
+        guess = jnp.where(guess > 0, guess, jnp.minimum(for_small_radius, 10))
         return solve_dual(
-            functools.partial(kl, nominal, unit),
+            lambda beta: tilted(nominal, unit, beta)[1],
             radius,
             jnp.where(unit.min() < 0, guess, largest),
             largest,
@@ -137,24 +160,11 @@ def _best_tilt(
         )
 
     root = search(*lax.stop_gradient((nominal, unit, radius, guess * spread)))
-    if cap is None:
-        # With budget to spare each row is at a corner, where small changes leave it.
-        unit = jnp.where(root.slack, lax.stop_gradient(unit), unit)
-    root = with_derivatives(root, functools.partial(kl, nominal, unit), radius)
-    chain = tilt(nominal, root.beta * unit)[0]
+    # With budget to spare, a row without inertia is at a corner, where small changes leave it.
+    cornered = root.slack & (root.beta * drag < 1)
+    unit = jnp.where(cornered, lax.stop_gradient(unit), unit)
+    root = with_derivatives(root, lambda beta: tilted(nominal, unit, beta)[1], radius)
+    chain, _ = tilted(nominal, unit, root.beta)
     return chain, root._replace(
         beta=divide_or_zero(root.beta, spread), slack=root.slack | (spread == 0)
-    )
-
-
-def admit_ball(
-    system: System, budget: Budget, dual: Optimiser = None
-) -> tuple[Ball, Int[Array, ""]]:
-    radius = budget
-    if isinstance(budget, RowBudget):
-        radius = budget.expanded(dict(zip("TZ", system.chain.shape, strict=False))).radii
-        radius = jnp.broadcast_to(radius, system.chain.shape[:2])
-    radius = jnp.asarray(radius, system.chain.dtype)
-    return Ball(system.chain, radius, dual), unless(
-        NON_NEGATIVE.holds(radius), Status.INVALID_BUDGET
     )

@@ -69,7 +69,9 @@ def worst_chain(system: System, ball: Ball, loop: ClosedLoop, effort: Effort) ->
         unless(converged | (dual_solved & (peak.steps < effort.max_steps)), Status.MAX_STEPS),
         unless(converged, Status.STALLED),
     )
-    return Worst(chain, cost, kl_divergence(chain, ball.nominal), alpha, peak.scale, status, peak.steps)
+    return Worst(
+        chain, cost, kl_divergence(chain, ball.nominal), alpha, peak.scale, status, peak.steps
+    )
 
 
 def polish_peak(
@@ -98,7 +100,9 @@ def follow_peak(
     update = _update(probe_for(*inputs), ball, peak, smooth)
     chain = follow(update, peak.chain, chain_units(peak.chain), exact)
     level = exact | (peak.gap <= epsilon_of(chain) ** 0.5 * peak.scale)
-    return chain, stationary_value(peak.cost, value, (inputs, ball), (inputs, chain, peak.beta), level)
+    return chain, stationary_value(
+        peak.cost, value, (inputs, ball), (inputs, chain, peak.beta), level
+    )
 
 
 def lagrangian(probe: Probe, held: Probe, ball: Ball, chain: Chain, beta: Array) -> Scalar:
@@ -111,6 +115,11 @@ def lagrangian(probe: Probe, held: Probe, ball: Ball, chain: Chain, beta: Array)
 
 
 def _update(probe: Probe, ball: Ball, peak: Peak, smooth: bool) -> Callable[[Chain], Chain]:
-    if smooth:
-        return lambda chain: ball.step_from(chain, probe(chain)[1], peak.beta, peak.scale)
-    return lambda chain: ball.best(probe(chain)[1], peak.beta)[0]
+    def update(chain: Chain) -> Chain:
+        chain = ball.trimmed(chain)
+        scores = probe(chain)[1]
+        return (
+            ball.step_from(chain, scores, peak.beta) if smooth else ball.best(scores, peak.beta)[0]
+        )
+
+    return update

@@ -133,8 +133,7 @@ def _solve_robust(
     # Gains that one chain alone holds in place are its best reply: a saddle point.
     saddle = tie.exact & (jnp.sum(weights > 0) == 1)
     bound = follow_peak(against_best_reply, (system,), ball, lower, smooth=True)
-    lower_chain, lower_bound = select(
-        saddle, (tie.chain, tie.cost), bound)
+    lower_chain, lower_bound = select(saddle, (tie.chain, tie.cost), bound)
     probe = against(system, close(system.stages, tie.point.gain))
     chains = select(weights > 0, tie.point.chains, repeat(ball.nominal, slots))
     chains, weights = take((chains, weights), descending(weights))

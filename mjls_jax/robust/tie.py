@@ -11,7 +11,7 @@ from mjls_jax.numerics import kernels
 from mjls_jax.numerics.implicit import stationary_value
 from mjls_jax.numerics.loops import map_where, repeat, select, zeros_for
 from mjls_jax.passes.system import Chain, Gain, System, close
-from mjls_jax.robust.ascent import Scalar, against, scale_of
+from mjls_jax.robust.ascent import Scalar, against
 from mjls_jax.robust.ball import Ball
 from mjls_jax.robust.bundle import costs_of
 from mjls_jax.robust.cuts import Cut, Weights, cut_at, plan_step
@@ -89,9 +89,9 @@ def _update(
     loop = close(system.stages, point.gain)
 
     def respond(slot: tuple[Chain, Array]) -> tuple[Cut, Chain]:
-        chain, beta = slot
+        chain, beta = ball.trimmed(slot[0]), slot[1]
         cut, scores = cut_at(system, point.gain, loop, chain)
-        target = ball.step_from(chain, scores, beta, scale_of(cut.cost, chain, scores))
+        target = ball.step_from(chain, scores, beta)
         promised = cut.cost + jnp.sum(ball.advantages(scores) * (target - chain))
         return cut._replace(cost=promised), target
 

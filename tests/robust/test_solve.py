@@ -170,3 +170,23 @@ def test_failures_name_their_cause():
         )
     with pytest.raises(ValueError, match="the limit is"):
         mj.solve_robust(problem.replace(horizon=10**6), 3.0)
+
+
+def test_a_warm_start_reaches_the_same_answer_in_fewer_steps():
+    problem, delta, _ = cases.robust_case("flat_ridge")
+    earlier, cold = mj.solve_robust(problem, 1.02 * delta), mj.solve_robust(problem, delta)
+    warm = mj.solve_robust(problem, delta, init=earlier)
+    assert_consistent(problem, delta, warm)
+    assert_allclose(warm.cost, cold.cost, rtol=1e-10)
+    assert warm.steps < cold.steps
+
+
+def test_a_useless_warm_start_does_no_harm():
+    problem, delta, wanted = cases.robust_case("no_saddle")
+    failed = mj.solve_robust(eqx.tree_at(lambda p: p.chain, problem, 2 * problem.chain), delta)
+    for init in (failed, mj.solve_robust(*cases.robust_case("slack")[:2])):
+        assert_allclose(
+            mj.solve_robust(problem, delta, init).cost, wanted["minimax_cost"], rtol=1e-7
+        )
+    with pytest.raises(ValueError, match="init has gains of shape"):
+        mj.solve_robust(problem.replace(horizon=8), delta, failed)

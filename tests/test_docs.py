@@ -1,0 +1,75 @@
+"""The code in the README, the docs and the notebooks runs, and shows what the text says."""
+
+import json
+import re
+import runpy
+from pathlib import Path
+
+import matplotlib
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+matplotlib.use("agg")
+
+ROOT = Path(__file__).parent.parent
+
+
+def run(sources):
+    names = {}
+    exec("\n".join(sources), names)
+    return names
+
+
+def blocks(page, language):
+    text = (ROOT / page).read_text(encoding="utf-8")
+    return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
+
+
+def run_notebook(name):
+    cells = json.loads((ROOT / "notebooks" / f"{name}.ipynb").read_bytes())["cells"]
+    return run("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")
+
+
+def test_the_demo_prints_the_readmes_table_and_saves_a_figure(tmp_path, capsys):
+    runpy.run_path(ROOT / "docs" / "demo.py")["main"](tmp_path / "demo.png")
+    assert blocks("README.md", "text")[0] in capsys.readouterr().out
+    assert (tmp_path / "demo.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_readme():
+    names = run(blocks("README.md", "python"))
+    assert names["robust"].success
+    assert names["slope"] > 0
+
+
+@pytest.mark.parametrize("page", ["problems", "robust", "derivatives"])
+def test_pages_pass_their_own_assertions(page):
+    sources = blocks(f"docs/{page}.md", "python")
+    assert any("assert " in source for source in sources)
+    run(sources)
+
+
+def test_tuning_delta_reaches_the_grids_optimum_with_a_tenth_of_the_solves():
+    names = run_notebook("tune_delta")
+    costs = names["grid_costs"]
+    assert 0 < costs.argmin() < len(costs) - 1
+    assert names["tuned_cost"] <= costs.min() * (1 + 1e-5)
+    assert len(names["visited"]) <= len(costs) / 10
+
+
+def test_tuning_epsilon_beats_both_extremes_and_a_schedule_does_better_still():
+    names = run_notebook("tune_epsilon")
+    histories = names["histories"]
+    final = {name: history[-1] for name, history in histories.items()}
+    assert (
+        names["least"] <= final["schedule"] < final["tuned"] < min(final["small"], final["large"])
+    )
+    assert (np.diff(histories["small"]) < 0).all()
+    assert (np.diff(histories["large"]) > 0).any()
+
+
+def test_a_network_trains_despite_a_bad_member():
+    names = run_notebook("train_network")
+    assert 0 < names["losses"][-1] < names["losses"][0] / 100
+    assert_allclose(names["learnt_log_weights"], names["true_log_weights"], atol=0.15)
