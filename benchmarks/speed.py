@@ -29,7 +29,10 @@ def problems(size, count):
 
 
 def members(batch):
-    return [jax.tree.map(lambda leaf, i=i: leaf[i], batch) for i in range(len(batch.chain))]
+    return [
+        jax.tree.map(lambda leaf, i=i: leaf[i], batch)
+        for i in range(len(jax.tree.leaves(batch)[0]))
+    ]
 
 
 def row(*cells):
@@ -48,25 +51,25 @@ def calls():
         "worst_case": lambda problem, policy, _: mj.worst_case(problem, policy, DELTA),
         "solve_robust": lambda problem, *_: mj.solve_robust(problem, DELTA),
     }
-    row("function", "size", "first call, s", "bare, ms", "jit, ms", "vmap, ms each")
+    row("function", "size", "first call, s", "bare, ms", "vmap, ms each")
     for name, solver in solvers.items():
         for label, count in (("small", 32), ("medium", 8), ("large", 2)):
             batch = problems(SIZES[label], count)
             inputs = (batch, jax.vmap(mj.solve)(batch).policy, jax.vmap(mj.Policy.gaussian)(batch))
-            each = [jax.tree.map(lambda leaf, i=i: leaf[i], inputs) for i in range(count)]
+            each = members(inputs)
             jax.clear_caches()
             first = seconds(solver, *each[0], repeats=1)
-            bare, jitted = (
-                np.mean([seconds(f, *x, repeats=2) for x in each])
-                for f in (solver, jax.jit(solver))
+            bare = np.mean(
+                [seconds(solver, *x, repeats=1 if label == "large" else 2) for x in each]
             )
-            mapped = seconds(jax.jit(jax.vmap(solver)), *inputs, repeats=2) / count
-            row(name, label, first, 1e3 * bare, 1e3 * jitted, 1e3 * mapped)
+            compiled = jax.jit(jax.vmap(solver)).lower(*inputs).compile()
+            mapped = seconds(compiled, *inputs, repeats=1 if label == "large" else 3) / count
+            row(name, label, first, 1e3 * bare, 1e3 * mapped)
 
 
 def horizons():
     row("horizon", "compile solve_robust, s", "solve, ms")
-    for horizon in (10, 100, 1000, 10_000):
+    for horizon in (10, 10_000):
         problem = mj.examples.failing_actuator(horizon)
         jax.clear_caches()
         compile_time = seconds(
@@ -78,10 +81,10 @@ def horizons():
 def gradients():
     """Value and gradient in δ and the whole problem, over the solve's own time."""
 
-    def cost(problem, delta, max_steps=2000):
+    def cost(problem, delta, max_steps):
         return mj.solve_robust(problem, delta, max_steps=max_steps).cost
 
-    def policy_loss(problem, delta, max_steps=2000):
+    def policy_loss(problem, delta, max_steps):
         return jnp.sum(mj.solve_robust(problem, delta, max_steps=max_steps).policy.gain ** 2)
 
     row(
@@ -90,20 +93,21 @@ def gradients():
         "first call, s",
         "ratio of total times",
         "worst ratio",
-        "MB at 10 and 10,000 steps",
+        "working memory, MB",
     )
     for label, count in (("small", 32), ("medium", 8)):
         each, solve = members(problems(SIZES[label], count)), jax.jit(cost)
-        base = np.array([seconds(solve, problem, DELTA) for problem in each])
+        base = np.array([seconds(solve, problem, DELTA, 2000) for problem in each])
         for loss in (cost, policy_loss):
-            derive = jax.jit(jax.value_and_grad(loss, (0, 1)), static_argnums=2)
+            derive = jax.jit(jax.value_and_grad(loss, (0, 1)))
             jax.clear_caches()
-            first = seconds(derive, each[0], DELTA, 10_000, repeats=1)
-            times = np.array([seconds(derive, problem, DELTA, 10_000) for problem in each])
-            usage = [
-                derive.lower(each[0], DELTA, n).compile().memory_analysis() for n in (10, 10_000)
-            ]
-            memory = ", ".join(f"{use.temp_size_in_bytes / 1e6:.1f}" for use in usage)
+            first = seconds(derive, each[0], DELTA, 2000, repeats=1)
+            times = np.array([seconds(derive, problem, DELTA, 2000) for problem in each])
+            # max_steps is data, so this one program and its memory serve every value.
+            memory = (
+                derive.lower(each[0], DELTA, 2000).compile().memory_analysis().temp_size_in_bytes
+                / 1e6
+            )
             row(loss.__name__, label, first, times.sum() / base.sum(), (times / base).max(), memory)
 
 

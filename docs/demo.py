@@ -23,9 +23,8 @@ def main(figure_path="demo.png"):
     worst = {name: mj.worst_case(problem, policy, DELTA) for name, policy in policies.items()}
     print(f"\n{'expected cost':16}{'nominal chain':>15}{'its worst chain':>17}")
     for name, policy in policies.items():
-        print(
-            f"{name + ' policy':16}{mj.evaluate(problem, policy).cost:15.2f}{worst[name].cost:17.2f}"
-        )
+        expected = mj.evaluate(problem, policy).cost
+        print(f"{name + ' policy':16}{expected:15.2f}{worst[name].cost:17.2f}")
     print(f"\nNo policy's worst case is below {robust.lower_bound:.2f}.")
 
     draw(problem, policies, worst).savefig(figure_path, dpi=130)

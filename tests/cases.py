@@ -1,6 +1,7 @@
 """Problems with known answers."""
 
 import numpy as np
+import pytest
 
 import mjls_jax as mj
 
@@ -364,6 +365,14 @@ ROBUST = {
         "minimax_policy_nominal_cost_slope": 0.577903309161719,
     },
 }
+
+
+def marked(names, slow):
+    """Parameters, of which some only run under `make test-all`."""
+    return [pytest.param(name, marks=[pytest.mark.slow] if name in slow else []) for name in names]
+
+
+LARGER = ("rare_fault", "sticky", "many_maxima", "point_start")
 
 
 def robust_case(name):

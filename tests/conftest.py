@@ -21,7 +21,7 @@ settings.load_profile("seeded")
 
 def pytest_configure(config):
     """Let the workers of one run share what they compile."""
-    if not hasattr(config, "workerinput"):
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         cache = tempfile.TemporaryDirectory()
         config.add_cleanup(cache.cleanup)
         os.environ["JAX_COMPILATION_CACHE_DIR"] = cache.name

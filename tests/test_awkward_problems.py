@@ -151,7 +151,7 @@ def test_answers_do_not_depend_on_units(units, double, tolerance):
     assert found["solve_robust"].steps <= 2 * wanted["solve_robust"].steps
 
 
-@pytest.mark.parametrize("name", cases.ROBUST)
+@pytest.mark.parametrize("name", cases.marked(cases.ROBUST, slow=cases.LARGER))
 def test_known_cases_in_float32(name, float32):
     problem, delta, wanted = cases.robust_case(name)
     found = mj.solve_robust(problem, delta)
@@ -160,13 +160,21 @@ def test_known_cases_in_float32(name, float32):
 
 
 def test_a_horizon_of_ten_thousand():
+    problem = build(A=A / 2.5, horizon=10_000)
+    robust = mj.solve_robust(problem, DELTA)
+    adversary = reference.Adversary(problem, robust.policy)
+    costs, _ = adversary.costs_and_gradients(np.stack([robust.chain, adversary.p.chain]))
+    assert robust.success
+    assert_allclose(costs, [robust.cost, robust.nominal_cost], rtol=1e-10)
+    assert_allclose(robust.lower_bound, robust.cost, rtol=1e-7)
+
+
+@pytest.mark.slow
+def test_every_solver_at_a_horizon_of_ten_thousand():
     long = {"A": A / 2.5, "horizon": 10_000}
     double = solve_every_way(build(**long))
     with jax.enable_x64(False):
         single = solve_every_way(build(**long))
     for name in double:
         assert_allclose(single[name].cost, double[name].cost, rtol=1e-3, err_msg=name)
-    robust = double["solve_robust"]
-    adversary = reference.Adversary(build(**long), robust.policy)
-    assert_allclose(adversary.costs_and_gradients(robust.chain[None])[0], robust.cost, rtol=1e-10)
-    assert double["solve"].cost < robust.lower_bound <= robust.cost <= double["worst_case"].cost
+    assert double["solve"].cost < double["solve_robust"].cost <= double["worst_case"].cost

@@ -59,7 +59,9 @@ def differences(function, inputs, direction, step=1e-5):
     return (at(step) - at(-step)) / (2 * step)
 
 
-@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize(
+    "name", cases.marked(CALLS, slow=["guided_search", "worst_case", "alternate"])
+)
 def test_both_modes_agree_with_differences(name):
     solver, *inputs = CALLS[name]
     rng = np.random.default_rng(0)
@@ -102,12 +104,15 @@ def assert_slopes_of_case(name, rtol):
         assert_allclose(slope, wanted.get(key, 0), rtol=rtol, atol=1e-9)
 
 
-@pytest.mark.parametrize("name", [name for name in cases.ROBUST if name != "saddle"])
+@pytest.mark.parametrize(
+    "name", cases.marked([name for name in cases.ROBUST if name != "saddle"], slow=cases.LARGER)
+)
 def test_known_slopes(name):
     assert_slopes_of_case(name, rtol=1e-5)
 
 
 @pytest.mark.parametrize("name", ["no_saddle", "flat_ridge"])
+@pytest.mark.slow
 def test_known_slopes_in_float32(name, float32):
     assert_slopes_of_case(name, rtol=1e-2)
 
@@ -169,6 +174,7 @@ def test_the_worst_costs_slope_is_alpha_and_its_curvature_is_not_zero():
     assert_allclose(curvature, (high - low) / 2e-5, rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_second_derivatives_where_chains_tie():
     def slopes(delta):
         def costs(delta):
@@ -205,6 +211,7 @@ def test_a_failed_member_is_nan_alone_and_adds_exactly_zero_once_masked():
     )
 
 
+@pytest.mark.slow
 def test_a_solve_that_ran_out_of_steps_has_no_derivative():
     def cost(epsilon):
         return mj.policy_step(PROBLEM, POLICY, epsilon, max_steps=1).cost

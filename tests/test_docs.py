@@ -10,6 +10,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
+from tests.cases import marked
+
 matplotlib.use("agg")
 
 ROOT = Path(__file__).parent.parent
@@ -43,13 +45,16 @@ def test_the_readme():
     assert names["slope"] > 0
 
 
-@pytest.mark.parametrize("page", ["problems", "robust", "derivatives"])
+@pytest.mark.parametrize(
+    "page", marked(["problems", "robust", "derivatives"], slow=["derivatives"])
+)
 def test_pages_pass_their_own_assertions(page):
     sources = blocks(f"docs/{page}.md", "python")
     assert any("assert " in source for source in sources)
     run(sources)
 
 
+@pytest.mark.slow
 def test_tuning_delta_reaches_the_grids_optimum_with_a_tenth_of_the_solves():
     names = run_notebook("tune_delta")
     costs = names["grid_costs"]
@@ -58,6 +63,7 @@ def test_tuning_delta_reaches_the_grids_optimum_with_a_tenth_of_the_solves():
     assert len(names["visited"]) <= len(costs) / 10
 
 
+@pytest.mark.slow
 def test_tuning_epsilon_beats_both_extremes_and_a_schedule_does_better_still():
     names = run_notebook("tune_epsilon")
     histories = names["histories"]
@@ -69,6 +75,7 @@ def test_tuning_epsilon_beats_both_extremes_and_a_schedule_does_better_still():
     assert (np.diff(histories["large"]) > 0).any()
 
 
+@pytest.mark.slow
 def test_a_network_trains_despite_a_bad_member():
     names = run_notebook("train_network")
     assert 0 < names["losses"][-1] < names["losses"][0] / 100

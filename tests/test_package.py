@@ -85,11 +85,13 @@ def test_new_values_never_trace_or_compile_again():
         mj.solve_robust(problem, budget, **options)
 
     run(0, 1.0, tol=1e-6)
+    budgets = [2, 0.5, np.float32(3), jnp.array(0.1)]
     with jax.no_tracing(True):
-        for seed, budget in enumerate([2, 0.5, np.float32(3), jnp.array(0.1)]):
+        for seed, budget in enumerate(budgets):
             run(seed, budget, tol=1e-5, max_steps=50 + seed)
+    new_shape = family(0, horizon=99)
     with jax.no_tracing(True), pytest.raises(RuntimeError):
-        mj.solve(family(0, horizon=99))
+        mj.solve(new_shape)
 
 
 def test_running_abreast_as_on_an_accelerator_gives_the_same_answers(monkeypatch):

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import chex
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
@@ -25,6 +26,7 @@ def backward_pass(
         loop, record = rule(stage_inputs, expected)
         earlier = loop.cost + sandwich(loop.F.mT, expected)
         earlier = add_constant(symmetrise(earlier), inner(loop.noise, expected))
+        chex.assert_equal_shape([earlier, value])
         return earlier, (value, record)
 
     first, (later, records) = scan_time(

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from mjls_jax.numerics.kernels import epsilon_of, matmul
+from mjls_jax.numerics.kernels import divide_or_zero, epsilon_of, matmul
 from mjls_jax.numerics.loops import map_where, put, repeat, select, zeros_for
 from mjls_jax.numerics.status import Status
 from mjls_jax.passes.system import Gain, System, close
@@ -83,17 +83,17 @@ def descend(
         bundle = reweigh(ball, bundle, plan.weights, cuts.cost)
 
         costs = costs_of(system, gain + plan.step, bundle.chains, bundle.live)
-        ascent_tol = jnp.clip(0.03 * promised / scale, fine / 4, 1e-3)
+        ascent_tol = jnp.clip(0.03 * divide_or_zero(promised, scale), fine / 4, 1e-3)
         peaks = _climb(system, ball, gain + plan.step, bundle, ascent_tol)
         gained = cost - jnp.maximum(costs.max(), peaks.cost.max())
         # An ascent that stopped at its start shows nothing that the bundle lacks.
         bundle, places = join(bundle, peaks, peaks.steps > 1)
         trial = _Trial(plan.step, put(costs, places, peaks.cost), promised)
 
-        error = jnp.maximum(decrement, -gained) / scale
-        extra = state.extra + ((error <= tol) | (state.extra > 0)).astype(jnp.int32)
+        error = jnp.maximum(decrement, -gained)
+        extra = state.extra + ((error <= tol * scale) | (state.extra > 0)).astype(jnp.int32)
         enough = (extra > _EXTRA_STEPS) | (steps + 1 >= max_steps) | (damping > _MOST_DAMPING**0.5)
-        converged = error <= jnp.where(enough, tol, fine)
+        converged = error <= jnp.where(enough, tol, fine) * scale
         accepted = (gained >= 1e-4 * promised - 8 * epsilon_of(cost) * scale) & ~converged
         # A failure that is merely large, and not an overflow, first earns a corrected try.
         retry = ~accepted & ~retry & (gained > -scale)

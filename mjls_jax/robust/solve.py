@@ -28,7 +28,7 @@ from mjls_jax.robust.peak import Summit, follow_peak, polish_peak
 from mjls_jax.robust.search import DEFAULT_STARTS, Effort
 from mjls_jax.robust.tie import Tie, follow_tie, tighten
 
-_LOWER_STEPS = 200
+_LOWER_STEPS = 400
 
 
 class RobustSolution(Result):
