@@ -15,13 +15,11 @@ from tests.systems import family
 
 # kind, sizes, δ, how many to solve, and how many of those to search more widely
 FAMILIES = [
-    ("plain", (2, 2, 1, 7), 3.0, 1000, 100),
-    ("plain", (2, 2, 1, 7), 1000.0, 100, 40),
-    ("rare", (3, 2, 1, 12), 3.0, 100, 100),
-    ("plain", (3, 4, 2, 20), 3.0, 100, 15),
-    ("sticky", (3, 4, 1, 20), 3.0, 40, 15),
-    ("point", (3, 4, 1, 20), 3.0, 40, 15),
-    ("sticky", (3, 4, 1, 20), 30.0, 5, 5),
+    ("plain", (2, 2, 1, 7), 3.0, 500, 50),
+    ("plain", (2, 2, 1, 7), 1000.0, 50, 20),
+    ("rare", (3, 2, 1, 12), 3.0, 50, 50),
+    ("sticky", (3, 4, 1, 20), 3.0, 20, 8),
+    ("point", (3, 4, 1, 20), 3.0, 20, 8),
 ]
 
 

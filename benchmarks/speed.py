@@ -9,7 +9,7 @@ import numpy as np
 
 import mjls_jax as mj
 
-SIZES = {"small": (2, 2, 1, 7), "medium": (3, 4, 2, 50), "large": (4, 12, 4, 100)}
+SIZES = {"small": (2, 2, 1, 7), "medium": (3, 4, 2, 50)}
 DELTA = 3.0
 
 
@@ -53,17 +53,15 @@ def calls():
     }
     row("function", "size", "first call, s", "bare, ms", "vmap, ms each")
     for name, solver in solvers.items():
-        for label, count in (("small", 32), ("medium", 8), ("large", 2)):
+        for label, count in (("small", 32), ("medium", 8)):
             batch = problems(SIZES[label], count)
             inputs = (batch, jax.vmap(mj.solve)(batch).policy, jax.vmap(mj.Policy.gaussian)(batch))
             each = members(inputs)
             jax.clear_caches()
             first = seconds(solver, *each[0], repeats=1)
-            bare = np.mean(
-                [seconds(solver, *x, repeats=1 if label == "large" else 2) for x in each]
-            )
+            bare = np.mean([seconds(solver, *x, repeats=2) for x in each])
             compiled = jax.jit(jax.vmap(solver)).lower(*inputs).compile()
-            mapped = seconds(compiled, *inputs, repeats=1 if label == "large" else 3) / count
+            mapped = seconds(compiled, *inputs, repeats=2) / count
             row(name, label, first, 1e3 * bare, 1e3 * mapped)
 
 
@@ -89,26 +87,22 @@ def gradients():
 
     row(
         "loss",
-        "size",
-        "first call, s",
+        "compile, s",
         "ratio of total times",
         "worst ratio",
         "working memory, MB",
     )
-    for label, count in (("small", 32), ("medium", 8)):
-        each, solve = members(problems(SIZES[label], count)), jax.jit(cost)
-        base = np.array([seconds(solve, problem, DELTA, 2000) for problem in each])
-        for loss in (cost, policy_loss):
-            derive = jax.jit(jax.value_and_grad(loss, (0, 1)))
-            jax.clear_caches()
-            first = seconds(derive, each[0], DELTA, 2000, repeats=1)
-            times = np.array([seconds(derive, problem, DELTA, 2000) for problem in each])
-            # max_steps is data, so this one program and its memory serve every value.
-            memory = (
-                derive.lower(each[0], DELTA, 2000).compile().memory_analysis().temp_size_in_bytes
-                / 1e6
-            )
-            row(loss.__name__, label, first, times.sum() / base.sum(), (times / base).max(), memory)
+    each = members(problems(SIZES["small"], 32))
+    base = np.array([seconds(mj.solve_robust, problem, DELTA) for problem in each])
+    for loss in (cost, policy_loss):
+        jax.clear_caches()
+        start = time.perf_counter()
+        derive = jax.jit(jax.value_and_grad(loss, (0, 1))).lower(each[0], DELTA, 2000).compile()
+        first = time.perf_counter() - start
+        times = np.array([seconds(derive, problem, DELTA, 2000) for problem in each])
+        # max_steps is data, so this one program and its memory serve every value.
+        memory = derive.memory_analysis().temp_size_in_bytes / 1e6
+        row(loss.__name__, first, times.sum() / base.sum(), (times / base).max(), memory)
 
 
 def warm_starts():
