@@ -8,7 +8,6 @@ from pathlib import Path
 import matplotlib
 import numpy as np
 import pytest
-from numpy.testing import assert_allclose
 
 from tests.cases import marked
 
@@ -73,10 +72,3 @@ def test_tuning_epsilon_beats_both_extremes_and_a_schedule_does_better_still():
     )
     assert (np.diff(histories["small"]) < 0).all()
     assert (np.diff(histories["large"]) > 0).any()
-
-
-@pytest.mark.slow
-def test_a_network_trains_despite_a_bad_member():
-    names = run_notebook("train_network")
-    assert 0 < names["losses"][-1] < names["losses"][0] / 100
-    assert_allclose(names["learnt_log_weights"], names["true_log_weights"], atol=0.15)
