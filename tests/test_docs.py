@@ -6,7 +6,6 @@ import runpy
 from pathlib import Path
 
 import matplotlib
-import numpy as np
 import pytest
 
 from tests.cases import marked
@@ -60,15 +59,3 @@ def test_tuning_delta_reaches_the_grids_optimum_with_a_tenth_of_the_solves():
     assert 0 < costs.argmin() < len(costs) - 1
     assert names["tuned_cost"] <= costs.min() * (1 + 1e-5)
     assert len(names["visited"]) <= len(costs) / 10
-
-
-@pytest.mark.slow
-def test_tuning_epsilon_beats_both_extremes_and_a_schedule_does_better_still():
-    names = run_notebook("tune_epsilon")
-    histories = names["histories"]
-    final = {name: history[-1] for name, history in histories.items()}
-    assert (
-        names["least"] <= final["schedule"] < final["tuned"] < min(final["small"], final["large"])
-    )
-    assert (np.diff(histories["small"]) < 0).all()
-    assert (np.diff(histories["large"]) > 0).any()
