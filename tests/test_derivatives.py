@@ -132,19 +132,9 @@ AWKWARD |= {"slack": cases.robust_case("slack")[:2], "saddle": cases.robust_case
 AWKWARD |= {f"nearly slack {seed}": (family(seed), 3.0) for seed in (17, 31, 37)}
 
 
-# Known shortfalls, with α near 0 and many tied chains.
-SHORTFALLS = {
-    ("slack", "cost"): "unpolished, so within 3e-4 of differences only",
-    ("slack", "nominal_cost"): "unpolished, so NaN",
-    ("nearly slack 37", "nominal_cost"): "within 4e-4 of differences only",
-}
-
-
 @pytest.mark.parametrize("name", AWKWARD)
 @pytest.mark.parametrize("output", ["cost", "nominal_cost"])
-def test_awkward_problems_have_finite_and_right_gradients(name, output, request):
-    if (name, output) in SHORTFALLS:
-        request.applymarker(pytest.mark.xfail(reason=SHORTFALLS[name, output]))
+def test_awkward_problems_have_finite_and_right_gradients(name, output):
     problem, delta = AWKWARD[name]
     inputs, rng = (problem, jnp.array(delta)), np.random.default_rng(0)
     gradient = ravel_pytree(robust_gradient(*inputs, COST if output == "cost" else NOMINAL))[0]
@@ -154,6 +144,8 @@ def test_awkward_problems_have_finite_and_right_gradients(name, output, request)
         return getattr(mj.solve_robust(*inputs), output)
 
     scale = abs(mj.solve_robust(*inputs).cost)
+    # Where many chains tie at α = 0, the policy has nine good digits: too few for a short step.
+    step = 4e-4 if name in ("slack", "nearly slack 37") else 1e-5
     for index in range(len(jax.tree.leaves(inputs))):
         leaf, direction = direction_in(inputs, index, rng)
         if name == "identical modes" and leaf.endswith((".A", ".B", ".offset")):
@@ -161,7 +153,7 @@ def test_awkward_problems_have_finite_and_right_gradients(name, output, request)
             direction = jax.tree.map(
                 lambda x: x[:, [0, 0]] if x.shape[:2] == (1, 2) else x, direction
             )
-        wanted = differences(costs, inputs, direction)
+        wanted = differences(costs, inputs, direction, step)
         slope = gradient @ ravel_pytree(direction)[0]
         assert_allclose(slope, wanted, rtol=1e-5, atol=1e-6 * scale, err_msg=leaf)
 
@@ -196,6 +188,23 @@ def test_second_derivatives_where_chains_tie():
     for curvature, mix in zip(curvatures, (COST, NOMINAL), strict=True):
         low, high = (robust_gradient(TIED, jnp.array(3 + h), mix)[1] for h in (-1e-4, 1e-4))
         assert_allclose(curvature, (high - low) / 2e-4, rtol=1e-5)
+
+
+def test_second_derivatives_inside_a_callers_scan():
+    def total(budget, weight):
+        def add(total, share):
+            return total + weight * mj.policy_step(PROBLEM, POLICY, budget * share).cost, None
+
+        return jax.lax.scan(add, 0.0, jnp.array([1.0, 2.0]))[0]
+
+    def slope(budget):
+        return -sum(k * mj.policy_step(PROBLEM, POLICY, budget * k).alpha for k in (1.0, 2.0))
+
+    # Each inner gradient leaves a different rule in the scan's body for the outer one to find.
+    in_budget = jax.jit(jax.grad(lambda budget: jax.grad(total, 0)(budget, 1.0)))(1.0)
+    in_weight = jax.jit(jax.grad(lambda budget: jax.grad(total, 1)(budget, 1.0)))(1.0)
+    assert_allclose(in_budget, (slope(1 + 1e-5) - slope(1 - 1e-5)) / 2e-5, rtol=1e-6)
+    assert_allclose(in_weight, slope(1.0), rtol=1e-9)
 
 
 def test_a_failed_member_is_nan_alone_and_adds_exactly_zero_once_masked():

@@ -121,7 +121,7 @@ def guided_search(
     return _guided_search(problem, policy, schedule, limits, dual=read_dual(dual))
 
 
-@solver("dual")
+@solver("dual", abreast=True)
 def _policy_step(
     problem: Problem, policy: Policy, epsilon: Array, limits: Limits, dual: Optimiser
 ) -> PolicyStep:
@@ -137,7 +137,7 @@ def _policy_step(
     )
 
 
-@solver("dual")
+@solver("dual", abreast=True)
 def _guided_search(
     problem: Problem, policy: Policy, schedule: Array, limits: Limits, dual: Optimiser
 ) -> GuidedSearch:

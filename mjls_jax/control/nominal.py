@@ -46,7 +46,7 @@ def solve(problem: Problem) -> Solution:
     return _solve(problem)
 
 
-@solver()
+@solver(abreast=True)
 def _solve(problem: Problem) -> Solution:
     system, status = admit(problem)
     reply = best_reply(system, system.chain)

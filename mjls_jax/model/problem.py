@@ -104,7 +104,7 @@ class Problem(eqx.Module):
         if jnp.ndim(self.discount) > 0 or self.dynamics.A.ndim > 4:
             raise ValueError(
                 f"This is a stacked batch of problems (A has shape {self.dynamics.A.shape}), but "
-                "a solver takes one. Map it over the batch with jax.vmap."
+                "a solver takes one. Map it over the batch with jax.vmap or sweep."
             )
         dtype = jnp.result_type(float, *jax.tree.leaves(self))
         given, sizes = jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype), self), self.sizes

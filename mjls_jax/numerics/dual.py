@@ -10,13 +10,12 @@ from typing import Any, NamedTuple, TypeAlias
 import jax
 import jax.numpy as jnp
 import optax
-from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Int
 
-from mjls_jax.numerics.implicit import implicit_root, unless_zero
-from mjls_jax.numerics.kernels import divide_or_zero, epsilon_of
+from mjls_jax.numerics.implicit import implicit_root, unless_zero, with_rule
+from mjls_jax.numerics.kernels import Scalar, divide_or_zero, epsilon_of
+from mjls_jax.numerics.loops import VALUES_ONLY, loop_while
 
-Scalar = Float[Array, ""]
 Optimiser: TypeAlias = optax.GradientTransformation | None
 
 _LONGEST_STEP = 12.0  # in log β
@@ -106,7 +105,7 @@ def solve_dual(
     infinity = jnp.full_like(start, jnp.inf)
     state = None if optimiser is None else optimiser.init(start)
     nothing_to_find = ~(budget > 0) | jnp.isnan(start)
-    search = lax.while_loop(
+    search = loop_while(
         lambda search: ~search.converged & (search.steps < max_steps),
         advance,
         _Search(start, -infinity, infinity, infinity, state, nothing_to_find, jnp.int32(0)),
@@ -118,6 +117,8 @@ def solve_dual(
 
 def with_derivatives(root: DualRoot, kl: Callable[[Scalar], Scalar], budget: Scalar) -> DualRoot:
     """A root found out of autodiff's sight, made to follow the budget and the inputs of `kl`."""
+    if VALUES_ONLY.value:
+        return root
     binding = ~root.slack & (budget > 0)
 
     def residual(log_factor: Scalar) -> Scalar:
@@ -130,13 +131,12 @@ def with_derivatives(root: DualRoot, kl: Callable[[Scalar], Scalar], budget: Sca
     )
 
 
-@jax.custom_jvp
-def _beta_at_zero(budget: Scalar) -> Scalar:
-    """β starts out as a square root of the budget, so its slope at 0 is infinite."""
-    return jnp.zeros_like(budget)
+def _infinite_slope(primals: tuple, tangents: tuple) -> tuple[Scalar, Scalar]:
+    """β starts out as a square root of the budget."""
+    return _beta_at_zero(*primals), unless_zero(tangents[0], jnp.inf, primals[0])
 
 
-_beta_at_zero.defjvps(lambda tangent, _, budget: unless_zero(tangent, jnp.inf, budget))
+_beta_at_zero = with_rule(lambda budget: 0 * budget, _infinite_slope)
 
 
 def _propose(

@@ -14,27 +14,60 @@ from jaxtyping import Array, Bool, Float
 
 from mjls_jax.numerics.fixed_point import find_fixed_point
 from mjls_jax.numerics.kernels import epsilon_of
-from mjls_jax.numerics.loops import run_search
+from mjls_jax.numerics.loops import VALUES_ONLY, run_search
 
-_MOST_PRODUCTS = 400
+_MOST_PRODUCTS = 480
+_PATIENCE = 100  # GMRES can stand still for long before it converges
+
+
+def with_rule(function: Callable, rule: Callable) -> Callable:
+    """`jax.custom_jvp` with symbolic zeros, whose rule also holds for higher derivatives.
+
+    When JAX differentiates a `scan`, it drops the rules that it leaves in the body, and a second
+    derivative would be silently wrong. It cannot drop the copy inside a checkpoint.
+    """
+
+    def ruled(function: Callable) -> Callable:
+        custom = jax.custom_jvp(function)
+        custom.defjvp(rule, symbolic_zeros=True)
+        return custom
+
+    policy = jax.checkpoint_policies.everything_saveable
+    return ruled(jax.checkpoint(ruled(function), prevent_cse=False, policy=policy))
 
 
 def implicit_root(
-    residual: Callable[[Array], Array], root: Array, exact: Bool[Array, ""] | bool = True
+    residual: Callable[[Array], Array],
+    root: Array,
+    exact: Bool[Array, ""] | bool = True,
+    unit_slope: bool = False,
 ) -> Array:
     """A root of `residual`, made to follow the arrays that the function closes over.
 
-    The root is a scalar, or a vector whose residual is x − step(x) for a well-scaled step.
-    Unless it is `exact`, any derivative that is used is NaN.
+    The root is a scalar, or a vector whose residual is x − step(x) for a well-scaled step. With
+    `unit_slope`, that step does not depend on x. Unless it is `exact`, any derivative that is
+    used is NaN.
     """
+    if VALUES_ONLY.value:
+        return root
+    traced = jax.make_jaxpr(residual)(root)
 
-    def solve_tangent(linear: Callable[[Array], Array], rhs: Array) -> Array:
-        if rhs.ndim == 0:
-            return rhs / linear(jnp.ones_like(rhs))
+    def rule(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+        def at(arrays: list[Array], point: Array) -> Array:
+            return jax.core.eval_jaxpr(traced.jaxpr, arrays, point)[0]
+
+        (arrays, _, exact), root = primals, follow(*primals)
+        pull = -slope_of(lambda arrays: at(arrays, root), arrays, tangents[0])
+        if unit_slope:
+            return root, pull
+        _, linear = jax.linearize(functools.partial(at, arrays), root)
+        if root.ndim == 0:
+            return root, pull / linear(jnp.ones_like(root))
         solve = functools.partial(_solve_linear, exact=exact)
-        return lax.custom_linear_solve(linear, rhs, solve, solve)
+        return root, lax.custom_linear_solve(linear, pull, solve, solve)
 
-    return lax.custom_root(residual, lax.stop_gradient(root), lambda _, root: root, solve_tangent)
+    follow = with_rule(lambda _arrays, root, _exact: root, rule)
+    return follow(list(traced.consts), lax.stop_gradient(root), jnp.asarray(exact))
 
 
 def _solve_linear(linear: Callable[[Array], Array], rhs: Array, exact: Array | bool) -> Array:
@@ -42,7 +75,9 @@ def _solve_linear(linear: Callable[[Array], Array], rhs: Array, exact: Array | b
     eps, size = epsilon_of(rhs), jnp.abs(rhs).max()
     unit = jnp.where(exact & (size > 0), rhs / size, 0)
     solution, error = run_search(
-        lambda: find_fixed_point(lambda x: x - linear(x) + unit, unit, eps**0.65, _MOST_PRODUCTS)
+        lambda: find_fixed_point(
+            lambda x: x - linear(x) + unit, unit, eps**0.65, _MOST_PRODUCTS, _PATIENCE
+        )
     )
     solved = exact & (error <= eps**0.4 * jnp.clip(jnp.abs(solution).max(), 1, 10))
     return jnp.where(size == 0, 0, jnp.where(solved, size * solution, jnp.nan))
@@ -60,26 +95,21 @@ def stationary_value(
     The slope needs no derivative of the solution, which spares a linear solve. The curvature
     does, which is why the solution is not simply held constant.
     """
-    return _stationary(
-        lagrangian, lax.stop_gradient(value), parameters, solution, jnp.asarray(exact)
-    )
+    if VALUES_ONLY.value:
+        return value
+
+    def rule(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+        value, parameters, solution, exact = primals
+        slope = slope_of(lambda moved: lagrangian(moved, solution), parameters, tangents[1])
+        return follow(*primals), jnp.where(exact, slope, unless_zero(slope, jnp.nan, value))
+
+    follow = with_rule(lambda value, *_: value, rule)
+    return follow(lax.stop_gradient(value), parameters, solution, jnp.asarray(exact))
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _stationary(
-    lagrangian: Callable, value: Array, parameters: Any, solution: Any, exact: Array
-) -> Array:
-    return value
-
-
-@functools.partial(_stationary.defjvp, symbolic_zeros=True)
-def _stationary_jvp(lagrangian: Callable, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    value, parameters, solution, exact = primals
-    moved, point, direction = perturbed(parameters, tangents[1])
-    slope = jax.jvp(lambda point: lagrangian(moved(point), solution), (point,), (direction,))[1]
-    return _stationary(lagrangian, *primals), jnp.where(
-        exact, slope, unless_zero(slope, jnp.nan, value)
-    )
+def slope_of(function: Callable[[Any], Array], tree: Any, tangents: Any) -> Array:
+    moved, point, direction = perturbed(tree, tangents)
+    return jax.jvp(lambda point: function(moved(point)), (point,), (direction,))[1]
 
 
 def unless_zero(tangent: Array, factor: float, anchor: Any) -> Array:
@@ -105,6 +135,7 @@ def perturbed(tree: Any, tangents: Any) -> tuple[Callable[[dict], Any], dict, di
         i: tangent
         for i, tangent in enumerate(jax.tree.leaves(tangents))
         if not isinstance(tangent, jax.custom_derivatives.SymbolicZero)
+        and tangent.dtype != jax.dtypes.float0
     }
 
     def moved(point: dict[int, Array]) -> Any:

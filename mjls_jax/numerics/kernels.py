@@ -2,6 +2,9 @@
 
 On tiny matrices a call to BLAS or LAPACK costs more than the arithmetic, so these kernels
 unroll into elementwise operations that XLA fuses. Leading axes broadcast.
+
+Large matrices avoid LAPACK too. In jaxlib 0.10 a batched call blocks a thread of the pool that it
+waits for, so two at once can deadlock.
 """
 
 import functools
@@ -11,10 +14,14 @@ from collections.abc import Iterable
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Bool, Float
 
+from mjls_jax.numerics.lanes import TRACING_FOR_LANES
+
+Scalar = Float[Array, ""]
+
 _LARGEST_UNROLLED_SUM = 7
+_LARGEST_SUM_IN_LANES = 32
 _LARGEST_UNROLLED_FACTOR = 4
 
 
@@ -43,6 +50,9 @@ def matmul(a: Float[Array, "... i k"], b: Float[Array, "... k j"]) -> Float[Arra
     """`a @ b` at full precision, which GPUs do not give by default."""
     rank = max(a.ndim, b.ndim)
     a, b = lax.broadcast_to_rank(a, rank), lax.broadcast_to_rank(b, rank)
+    if TRACING_FOR_LANES.value and 1 < a.shape[-1] <= _LARGEST_SUM_IN_LANES:
+        # XLA would fuse an unrolled product into the next, and redo it for every use of an entry.
+        return jnp.sum(a[..., None] * b[..., None, :, :], axis=-2)
     if a.shape[-1] > _LARGEST_UNROLLED_SUM:
         return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
     return _add(
@@ -97,13 +107,13 @@ def add_diagonal(a: Float[Array, "... n n"], x: Float[Array, "... n"]) -> Float[
     return a + identity_like(a) * x[..., None]
 
 
+@jax.custom_jvp
 @jax.jit
 def whitener(a: Float[Array, "... n n"]) -> Float[Array, "... n n"]:
     """The lower triangular `w` with `w a w' = I`; not finite unless `a` is positive definite."""
     size = a.shape[-1]
     if size > _LARGEST_UNROLLED_FACTOR:
-        identity = jnp.broadcast_to(identity_like(a), a.shape)
-        return solve_triangular(jnp.linalg.cholesky(a), identity, lower=True)
+        return _whitener_by_rows(a)
 
     # Gaussian elimination, entry by entry, applied to the identity alongside.
     zero = jnp.zeros_like(a[..., 0, 0])
@@ -119,6 +129,28 @@ def whitener(a: Float[Array, "... n n"]) -> Float[Array, "... n n"]:
             for j in range(k + 1, i + 1):
                 rest[i][j] -= column[i] * column[j]
     return jnp.stack([entry for row in rows for entry in row], axis=-1).reshape(a.shape)
+
+
+def _whitener_by_rows(a: Float[Array, "... n n"]) -> Float[Array, "... n n"]:
+    size = a.shape[-1]
+    row = lax.broadcast_to_rank(jnp.arange(size)[:, None], a.ndim)
+
+    def eliminate(both: Array, k: Array) -> tuple[Array, None]:
+        column = lax.dynamic_slice_in_dim(both, k, 1, axis=-1)
+        scale = 1 / jnp.sqrt(lax.dynamic_slice_in_dim(column, k, 1, axis=-2))
+        pivot_row = scale * lax.dynamic_slice_in_dim(both, k, 1, axis=-2)
+        eliminated = jnp.where(row > k, both - scale * column * pivot_row, both)
+        return jnp.where(row == k, pivot_row, eliminated), None
+
+    both = jnp.concatenate([a, jnp.broadcast_to(identity_like(a), a.shape)], axis=-1)
+    return lax.scan(eliminate, both, jnp.arange(size))[0][..., size:]
+
+
+@whitener.defjvp
+def _whitener_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    w = whitener(*primals)
+    lower_half = jnp.tri(w.shape[-1], dtype=w.dtype) - jnp.eye(w.shape[-1], dtype=w.dtype) / 2
+    return w, -matmul(lax.broadcast_to_rank(lower_half, w.ndim) * sandwich(w, *tangents), w)
 
 
 def solve_definite(

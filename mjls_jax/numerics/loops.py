@@ -4,13 +4,21 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Int, Shaped
 
+from mjls_jax.numerics.lanes import TRACING_FOR_LANES, Tree, in_lanes
+
 Carry = TypeVar("Carry")
-Tree = TypeVar("Tree")
+
+_FEWEST_LANES = 4
+_MOST_LANES = 128
+_BLOCK_BYTES = 2**20  # of results, so that a block's work stays in the cache
+# Set while tracing code that autodiff will not enter, which can then take shortcuts.
+VALUES_ONLY = jax.make_user_context(default_value=False)
 
 
 def select(condition: Bool[Array, "..."], yes: Tree, no: Tree) -> Tree:
@@ -54,6 +62,10 @@ def descending(values: Shaped[Array, " slots"]) -> Int[Array, " slots"]:
     return jnp.zeros_like(slots).at[ranks(values)].set(slots, unique_indices=True)
 
 
+def bytes_of(tree: Any) -> int:
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
 def zeros_for(function: Callable[..., Tree], *arguments: Any) -> Tree:
     """A placeholder for the function's result, so that a loop compiles it only in its body."""
     return jax.tree.map(jnp.zeros_like, jax.eval_shape(function, *arguments))
@@ -78,9 +90,55 @@ def scan_time(
     return lax.scan(body, carry, varying, length=horizon, reverse=reverse)
 
 
+def loop_while(
+    unfinished: Callable[[Carry], Bool[Array, ""]], step: Callable[[Carry], Carry], state: Carry
+) -> Carry:
+    """`lax.while_loop`, with the state's scalars in one array. Counters must stay below 2²⁴.
+
+    XLA compiles and launches a kernel for each array that a step writes, however small.
+    """
+    leaves, structure = jax.tree.flatten(state)
+    dtypes = {
+        i: leaf.dtype
+        for i, leaf in enumerate(leaves)
+        if leaf.ndim == 0 and not jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+    }
+    common = jnp.result_type(jnp.float32, *dtypes.values())
+
+    def pack(state: Carry) -> tuple[Array, list]:
+        leaves = jax.tree.leaves(state)
+        scalars = [lax.convert_element_type(leaves[i], common) for i in dtypes]
+        return jnp.stack(scalars), [None if i in dtypes else x for i, x in enumerate(leaves)]
+
+    def unpack(packed: tuple[Array, list]) -> Carry:
+        scalars, leaves = packed[0], list(packed[1])
+        for place, (i, dtype) in enumerate(dtypes.items()):
+            leaves[i] = lax.convert_element_type(lax.index_in_dim(scalars, place, 0, False), dtype)
+        return jax.tree.unflatten(structure, leaves)
+
+    return unpack(
+        lax.while_loop(
+            lambda x: unfinished(unpack(x)), lambda x: pack(step(unpack(x))), pack(state)
+        )
+    )
+
+
 def prefers_sequence() -> bool:
     """Whether loops of unequal length should run in turn. Abreast, all wait for the slowest."""
     return jax.default_backend() == "cpu"
+
+
+def fold_where(
+    step: Callable[[Carry, Any], Carry], carry: Carry, wanted: Bool[Array, " slots"], inputs: Any
+) -> Carry:
+    """Step through the slots that are wanted, at no cost for the rest. Not for autodiff."""
+
+    def visit(state: tuple[Carry, Array]) -> tuple[Carry, Array]:
+        carry, left = state
+        slot = jnp.argmax(left)
+        return step(carry, take(inputs, slot)), left & (jnp.arange(len(left)) != slot)
+
+    return lax.while_loop(lambda state: state[1].any(), visit, (carry, wanted))[0]
 
 
 def map_where(
@@ -89,6 +147,15 @@ def map_where(
     """Map over the slots that are wanted; the rest get their entry of `otherwise`."""
     if not prefers_sequence():
         return select(wanted, jax.vmap(function)(inputs), otherwise)
+
+    def fill(outputs: Tree, slot: tuple[Array, Any]) -> Tree:
+        def place(leaf: Array, value: Array) -> Array:
+            return lax.dynamic_update_index_in_dim(leaf, value, slot[0], 0)
+
+        return jax.tree.map(place, outputs, function(slot[1]))
+
+    if VALUES_ONLY.value:
+        return fold_where(fill, otherwise, wanted, (jnp.arange(len(wanted)), inputs))
 
     @functools.partial(jax.checkpoint, prevent_cse=False)  # so that idle slots store nothing
     def visit(slot: tuple[Array, Any, Tree]) -> Tree:
@@ -110,18 +177,74 @@ def _for_any_member(flags: Bool[Array, " slots"]) -> Bool[Array, " slots"]:
 _for_any_member.def_vmap(lambda _size, _batched, flags: (_for_any_member(flags.any(0)), False))
 
 
+def in_blocks(
+    function: Callable[[Any], Tree], batch: Any, width: int, count: Int[Array, ""] | int
+) -> Tree:
+    """Apply a function of `width` members to a batch's first `count`. Not for autodiff.
+
+    The last block overlaps the one before it if it must, so nothing is padded.
+    """
+    size = len(jax.tree.leaves(batch)[0])
+    function = jax.jit(function)  # so that its shapes come from the same trace
+
+    def block(first: Array | int) -> Tree:
+        return function(jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, first, width), batch))
+
+    def fill(index: Array, outputs: Tree) -> Tree:
+        update = functools.partial(
+            lax.dynamic_update_slice_in_dim, start_index=index * width, axis=0
+        )
+        return jax.tree.map(update, outputs, block(index * width))
+
+    empty = jax.tree.map(
+        lambda x: jnp.zeros((size, *x.shape[1:]), x.dtype), jax.eval_shape(block, 0)
+    )
+    return lax.fori_loop(0, -(-count // width), fill, empty)
+
+
+def block_width(size: int, result: Any) -> int:
+    """How many of `size` members with such a result a CPU should run abreast."""
+    fitting = _BLOCK_BYTES // max(bytes_of(result), 1)
+    return min(size, _MOST_LANES, max(_FEWEST_LANES, 2 ** fitting.bit_length() // 2))
+
+
+def abreast_under_vmap(function: Callable[[Any], Tree]) -> Callable[[Any], Tree]:
+    """The function, which `vmap` on a CPU runs in lanes, a cache-sized block at a time."""
+    if not prefers_sequence() or TRACING_FOR_LANES.value:
+        return function
+    batchable = jax.custom_batching.custom_vmap(function)
+
+    @batchable.def_vmap
+    def _(size: int, batched: list, inputs: Any) -> tuple[Tree, Any]:
+        varying, shared = eqx.partition(inputs, batched[0])
+
+        def member(varying: Any) -> Tree:
+            return function(eqx.combine(varying, shared))
+
+        width = block_width(size, jax.eval_shape(member, take(varying, 0)))
+        if width < _FEWEST_LANES:
+            outputs = jax.vmap(member)(varying)
+        else:
+            outputs = in_blocks(in_lanes(member), varying, width, size)
+        return outputs, jax.tree.map(lambda _: True, outputs)
+
+    return batchable
+
+
 def run_search(search: Callable[[], Tree]) -> Tree:
     """Run an iteration whose length depends on the data, hidden from differentiation.
 
     Under `vmap` on a CPU, each member runs on its own and pays only for its own steps.
     """
     # Tracing turns the arrays that `search` closes over into arguments.
-    traced, shapes = jax.make_jaxpr(search, return_shape=True)()
+    with VALUES_ONLY(True):
+        traced, shapes = jax.make_jaxpr(search, return_shape=True)()
 
     def run(arrays: list[Array]) -> list[Array]:
         return jax.core.eval_jaxpr(traced.jaxpr, arrays)
 
-    runner = jax.custom_batching.sequential_vmap(run) if prefers_sequence() else run
+    in_turn = prefers_sequence() and not TRACING_FOR_LANES.value
+    runner = jax.custom_batching.sequential_vmap(run) if in_turn else run
     return jax.tree.unflatten(
         jax.tree.structure(shapes), runner(lax.stop_gradient(list(traced.consts)))
     )

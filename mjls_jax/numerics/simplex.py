@@ -2,10 +2,11 @@
 
 import jax.numpy as jnp
 from jax import lax
-from jax.scipy.linalg import cho_solve
 from jaxtyping import Array, Bool, Float
 
-from mjls_jax.numerics.kernels import epsilon_of, identity_like, tiny_of
+from mjls_jax.numerics.implicit import implicit_root
+from mjls_jax.numerics.kernels import matvec, outer, tiny_of
+from mjls_jax.numerics.loops import fold_where
 
 Vector = Float[Array, " M"]
 
@@ -16,16 +17,17 @@ def minimise_on_simplex(
     allowed: Bool[Array, " M"],
     start: Vector,
     noise: Float[Array, ""],
+    pull: float,
 ) -> Vector:
     """The weights that minimise ½ w'·gram·w − reward'w, by an active-set method.
 
-    `start` lies on the simplex, and is 0 where weights are not allowed. A slight pull towards
+    `start` lies on the simplex, and is 0 where weights are not allowed. A slight `pull` towards
     it settles the split between duplicates, and vanishes once the weights stop changing.
     A weight leaves 0 only for a reward above the `noise`, which keeps duplicates out.
     """
     size = len(start)
     lengths = lax.stop_gradient(jnp.diagonal(gram))
-    ridge = 32 * epsilon_of(gram) * (lengths + jnp.sum(start * lengths)) + tiny_of(gram)
+    ridge = pull * (lengths + jnp.sum(lax.stop_gradient(start) * lengths)) + tiny_of(gram)
     programme = (gram + jnp.diag(ridge), reward + ridge * start)
     frozen, threshold = lax.stop_gradient((programme, ridge + noise))
 
@@ -38,8 +40,8 @@ def minimise_on_simplex(
         weights = jnp.where(free, jnp.maximum(weights + length * move, 0), 0)
         weights /= weights.sum()
 
-        pull = _pull(*frozen, weights)
-        gain = jnp.where(allowed & ~free, pull - jnp.sum(weights * pull) - threshold, 0)
+        slopes = _slopes(*frozen, weights)
+        gain = jnp.where(allowed & ~free, slopes - jnp.sum(weights * slopes) - threshold, 0)
         enters = (length == 1) & (gain.max() > 0)
         free |= enters & (jnp.arange(size) == jnp.argmax(gain))
         # A weight that must leave the moment it enters was let in by round-off.
@@ -48,16 +50,13 @@ def minimise_on_simplex(
     state = (start, start > 0, jnp.bool_(True), jnp.int32(0))
     weights = lax.while_loop(lambda state: state[2] & (state[3] < 3 * size), step, state)[0]
     # While the same weights stay positive, the move to their optimum is linear and exact.
-    return lax.custom_root(
-        lambda near: -_move_to_optimum(*programme, near, weights > 0),
-        weights,
-        solve=lambda _, weights: weights,
-        tangent_solve=lambda _, tangent: tangent,
+    return implicit_root(
+        lambda near: -_move_to_optimum(*programme, near, weights > 0), weights, unit_slope=True
     )
 
 
-def _pull(gram: Array, reward: Vector, weights: Vector) -> Vector:
-    return reward - jnp.sum(gram * weights[None], axis=-1)
+def _slopes(gram: Array, reward: Vector, weights: Vector) -> Vector:
+    return reward - matvec(gram, weights)
 
 
 def _move_to_optimum(gram: Array, reward: Vector, weights: Vector, free: Array) -> Vector:
@@ -65,7 +64,28 @@ def _move_to_optimum(gram: Array, reward: Vector, weights: Vector, free: Array) 
     pivot = jnp.argmax(weights)
     others = free & (jnp.arange(len(free)) != pivot)
     reduced = gram - gram[pivot][None] - gram[pivot][:, None] + gram[pivot, pivot]
-    reduced = jnp.where(others[:, None] & others[None], reduced, identity_like(gram))
-    pull = _pull(gram, reward, weights)
-    move = cho_solve((jnp.linalg.cholesky(reduced), True), jnp.where(others, pull - pull[pivot], 0))
-    return jnp.where(jnp.isfinite(move).all(), move.at[pivot].add(-move.sum()), 0)
+    reduced = jnp.where(others[:, None] & others[None], reduced, 0)
+    slopes = _slopes(gram, reward, weights)
+    excess = jnp.where(others, slopes - slopes[pivot], 0)
+    move = lax.custom_linear_solve(
+        lambda move: matvec(reduced, move),
+        excess,
+        lambda _, excess: _solve_among(others, reduced, excess),
+        symmetric=True,
+    )
+    move = jnp.where(jnp.arange(len(free)) == pivot, -move.sum(), move)
+    return jnp.where(jnp.isfinite(move).all(), move, 0)
+
+
+def _solve_among(free: Array, matrix: Array, rhs: Vector) -> Vector:
+    """Gauss-Jordan elimination on the free rows, of which there are seldom more than a few."""
+    slots = jnp.arange(len(free))
+
+    def eliminate(system: tuple[Array, Vector], k: Array) -> tuple[Array, Vector]:
+        matrix, rhs = system
+        pivot = jnp.where(matrix[k, k] > 0, matrix[k, k], jnp.nan)
+        factors = jnp.where(slots == k, 0, matrix[:, k] / pivot)
+        return matrix - outer(factors, matrix[k]), rhs - factors * rhs[k]
+
+    matrix, rhs = fold_where(eliminate, (matrix, rhs), free, slots)
+    return jnp.where(free, rhs / jnp.diagonal(matrix), 0)

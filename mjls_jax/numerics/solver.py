@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
-from mjls_jax.numerics.implicit import perturbed, unless_zero
+from mjls_jax.numerics.implicit import perturbed, unless_zero, with_rule
+from mjls_jax.numerics.loops import VALUES_ONLY, abreast_under_vmap
 from mjls_jax.numerics.status import Result, has_failed
 
 Outcome = TypeVar("Outcome", bound=Result)
@@ -17,12 +18,15 @@ Solver = Callable[..., Outcome]
 
 
 def solver(
-    *static: str, differentiable: Callable[[Any], Bool[Array, ""]] = lambda result: result.success
+    *static: str,
+    differentiable: Callable[[Any], Bool[Array, ""]] = lambda result: result.success,
+    abreast: bool = False,
 ) -> Callable[[Solver[Outcome]], Solver[Outcome]]:
     """Compile a function of array arguments and the named static keywords.
 
     A failed result holds NaN. One that is not `differentiable` has NaN derivatives, yet adds
     exactly zero to a gradient that masks it out, so it cannot spoil the rest of a batch.
+    A batch runs `abreast` if its members take much the same number of steps.
     """
 
     def decorate(function: Solver[Outcome]) -> Solver[Outcome]:
@@ -32,9 +36,12 @@ def solver(
             def run(arguments: tuple) -> Outcome:
                 return _blank_failure(function(*arguments, **options))
 
-            guarded = jax.custom_jvp(run)
-            guarded.defjvp(functools.partial(_jvp, run, differentiable), symbolic_zeros=True)
-            return guarded(arguments)
+            def values(arguments: tuple) -> Outcome:
+                with VALUES_ONLY(True):
+                    return run(arguments)
+
+            primal = abreast_under_vmap(values) if abreast else values
+            return with_rule(primal, functools.partial(_jvp, run, differentiable))(arguments)
 
         return compiled
 
@@ -42,9 +49,10 @@ def solver(
 
 
 def _blank_failure(result: Outcome) -> Outcome:
+    # Under `vmap` this batches every field, so that a function and its rule agree on which are.
     failed = has_failed(result.status)
     return jax.tree.map(
-        lambda leaf: jnp.where(failed, jnp.nan, leaf) if eqx.is_inexact_array(leaf) else leaf,
+        lambda leaf: jnp.where(failed, jnp.nan if eqx.is_inexact_array(leaf) else leaf, leaf),
         result,
     )
 

@@ -38,7 +38,7 @@ def evaluate(problem: Problem, policy: Policy, modes: Numbers | None = None) -> 
     return _evaluate(problem, policy, None if modes is None else read_modes(problem, modes))
 
 
-@solver()
+@solver(abreast=True)
 def _evaluate(problem: Problem, policy: Policy, modes: Array | None) -> Evaluation:
     system, policy, status = admit_pair(problem, policy)
     if modes is not None:

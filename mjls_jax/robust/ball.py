@@ -20,7 +20,6 @@ from mjls_jax.passes.system import Chain, System
 
 Scores = Float[Array, "T Z Z"]  # what each transition is worth to the adversary
 
-_INERTIA = 0.01  # in `step_from`, the price of a unit of KL over the worth of the row
 _TWIN_DISTANCE = 0.04  # as a fraction of the distance from the nominal
 
 
@@ -65,8 +64,8 @@ class Ball(eqx.Module):
             best = jax.vmap(best)
         return best(self.nominal, self.advantages(scores), inertia, self.radius, guess)
 
-    def step_from(self, chain: Chain, scores: Scores, guess: Array) -> Chain:
-        """Like `best`, but with a price on each row's KL from `chain`.
+    def step_from(self, chain: Chain, scores: Scores, guess: Array, price: Array | float) -> Chain:
+        """Like `best`, but each row's KL from `chain` has a `price`, relative to the row's worth.
 
         Both have the same fixed points. But a robust policy often leaves the adversary nearly
         indifferent, with α near 0, and there `best` jumps between corners while this is smooth.
@@ -76,8 +75,12 @@ class Ball(eqx.Module):
         # Between identical modes nothing draws a row from the nominal, so nothing may hold it.
         at_rest = (advantages == 0) & (jnp.abs(log_ratio) <= 8 * epsilon_of(chain))
         at_rest = jnp.all(at_rest | (self.nominal == 0), axis=-1, keepdims=True)
-        inertia = jnp.where(at_rest, 0, _INERTIA * lax.stop_gradient(worth))
+        inertia = jnp.where(at_rest, 0, price * lax.stop_gradient(worth))
         return self.best(advantages + inertia * log_ratio, guess, inertia=inertia)[0]
+
+    def worth(self, beta: Array) -> Array:
+        """α times the radius: to first order, leaving a share unspent loses that share of this."""
+        return divide_or_zero(self.radius, beta).sum()
 
     def trimmed(self, chain: Chain) -> Chain:
         """The chain with exact zeros for round-off, so that rows it cannot reach are worth 0."""
@@ -148,11 +151,12 @@ def _best_tilt(
         mean = jnp.sum(nominal * unit, axis=-1, keepdims=True)
         for_small_radius = jnp.sqrt(2 * radius / jnp.sum(nominal * (unit - mean) ** 2))
         largest = jnp.full_like(radius, 1 / epsilon_of(unit))
+        most = -jnp.log(jnp.sum(jnp.where(unit < 0, 0, nominal), axis=-1)).sum()  # at the corner
         guess = jnp.where(guess > 0, guess, jnp.minimum(for_small_radius, 10))
         return solve_dual(
             lambda beta: tilted(nominal, unit, beta)[1],
             radius,
-            jnp.where(unit.min() < 0, guess, largest),
+            jnp.where((unit.min() < 0) & (most > radius), guess, largest),
             largest,
             tol=tol,
             max_steps=default_steps(dual),

@@ -5,10 +5,11 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from mjls_jax.numerics.kernels import Scalar
 from mjls_jax.numerics.loops import descending, map_where, put, ranks, repeat
 from mjls_jax.passes.backward import policy_values, total_cost
 from mjls_jax.passes.system import Chain, Gain, System, close
-from mjls_jax.robust.ascent import Peak, Scalar, no_peak, overflow_to_infinity
+from mjls_jax.robust.ascent import Peak, no_peak, overflow_to_infinity
 from mjls_jax.robust.ball import Ball, are_twins
 from mjls_jax.robust.cuts import Weights
 

@@ -8,12 +8,13 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from mjls_jax.numerics import kernels
-from mjls_jax.numerics.kernels import matmul
+from mjls_jax.numerics.kernels import Scalar, matmul
+from mjls_jax.numerics.lanes import fused_sum
 from mjls_jax.numerics.simplex import minimise_on_simplex
 from mjls_jax.passes.backward import action_terms, policy_values, total_cost
 from mjls_jax.passes.forward import forward_pass
 from mjls_jax.passes.system import Chain, ClosedLoop, Gain, System
-from mjls_jax.robust.ascent import Scalar, overflow_to_infinity, scores_of
+from mjls_jax.robust.ascent import overflow_to_infinity, scores_of
 from mjls_jax.robust.ball import Scores
 
 Weights = Float[Array, " slots"]
@@ -50,26 +51,27 @@ def plan_step(
     live: Bool[Array, " slots"],
     weights: Weights,
     damping: Scalar | float = 1.0,
-    settle_unexcited: bool = False,
+    settle: bool = False,
 ) -> Plan:
     """Minimise the highest linearised cost plus a quadratic in the step.
 
     The quadratic is Newton's for each time and mode, averaged with the last step's `weights`.
-    Gains on states that never occur have no gradient. With `settle_unexcited` they move to the
-    weighted Riccati gain, which makes the solution unique.
+    Gains on states that never occur have no gradient. To `settle` on a unique solution, they move
+    to the weighted Riccati gain, and weights that the cuts leave open stay where they are.
     """
-    shares = jnp.where(live, jnp.maximum(weights, 0) + _IDLE_SHARE / len(live), 0)
-    left = kernels.whitener(kernels.mix(shares[None], lax.stop_gradient(cuts.H))[0])
+    held = lax.stop_gradient(cuts)
+    shares = jnp.where(live, lax.stop_gradient(weights) + _IDLE_SHARE / len(live), 0)
+    left = kernels.whitener(kernels.mix(shares[None], held.H)[0])
     # Counting each X by its own curvature makes the average exact for a single action.
-    curvature = jnp.sum(matmul(left.mT, left)[None] * cuts.H, axis=(-2, -1)) / left.shape[-1]
-    X = jnp.sum((shares[:, None, None] * curvature)[..., None, None] * cuts.X, axis=0)
+    curvature = fused_sum(matmul(left.mT, left)[None] * held.H, (3, 4)) / left.shape[-1]
+    X = fused_sum((shares[:, None, None] * curvature)[..., None, None] * held.X, (0,))
     # A settled solution depends on the ridge, so that must not depend on the last step.
-    ridge_shares = live.astype(X.dtype) / live.sum().astype(X.dtype) if settle_unexcited else shares
+    ridge_shares = live.astype(X.dtype) / live.sum().astype(X.dtype) if settle else shares
     ridge = _ridge(kernels.mix(ridge_shares[None], kernels.diagonal(cuts.X))[0])
     right = kernels.whitener(lax.stop_gradient(kernels.add_diagonal(X, ridge)))
 
     gradients = matmul(cuts.misfit, cuts.X)
-    if settle_unexcited:
+    if settle:
         gradients += cuts.misfit * ridge[None, :, :, None]
     whitened = jnp.where(
         live[:, None, None, None, None], matmul(matmul(left, gradients), right.mT), 0
@@ -77,9 +79,10 @@ def plan_step(
     flat = whitened.reshape(len(live), -1)
     highest = jnp.where(live, cuts.cost, -jnp.inf).max()
     deficits = jnp.where(live, highest - cuts.cost, 0)
-    noise = 4 * kernels.epsilon_of(highest) * jnp.abs(highest)
+    eps = kernels.epsilon_of(highest)
+    noise, pull = 4 * eps * jnp.abs(highest), eps**0.5 if settle else 32 * eps
     gram = 2 * matmul(flat, flat.T) / damping
-    weights = minimise_on_simplex(gram, -deficits, live, weights, noise)
+    weights = minimise_on_simplex(gram, -deficits, live, weights, noise, pull)
 
     mean = kernels.mix(weights[None], whitened)[0]
     step = -matmul(matmul(left.mT, mean), right) / damping

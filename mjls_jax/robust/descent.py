@@ -7,14 +7,13 @@ instead would lose sight of a maximum whenever it merges with another, and the d
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from mjls_jax.numerics.kernels import divide_or_zero, epsilon_of, matmul
-from mjls_jax.numerics.loops import map_where, put, repeat, select, zeros_for
+from mjls_jax.numerics.kernels import Scalar, divide_or_zero, epsilon_of, matmul
+from mjls_jax.numerics.loops import loop_while, map_where, put, repeat, select, zeros_for
 from mjls_jax.numerics.status import Status
 from mjls_jax.passes.system import Gain, System, close
-from mjls_jax.robust.ascent import Peak, Scalar, against, ascend, no_peak
+from mjls_jax.robust.ascent import Peak, against, ascend, no_peak
 from mjls_jax.robust.ball import Ball
 from mjls_jax.robust.bundle import Bundle, costs_of, join, reweigh
 from mjls_jax.robust.cuts import Cut, cut_at, plan_step
@@ -123,7 +122,7 @@ def descend(
         least=(infinity, zero),
         extra=zero,
     )
-    return lax.while_loop(unfinished, step, state).descent
+    return loop_while(unfinished, step, state).descent
 
 
 def _climb(system: System, ball: Ball, gain: Gain, bundle: Bundle, tol: Scalar) -> Peak:

@@ -3,10 +3,9 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Bool, Int
 
-from mjls_jax.numerics.loops import repeat, select
+from mjls_jax.numerics.loops import loop_while, repeat, select
 from mjls_jax.numerics.status import Status, first_fault, unless
 from mjls_jax.passes.system import Gain, System, close
 from mjls_jax.robust.ascent import Peak, against, no_peak
@@ -17,6 +16,7 @@ from mjls_jax.robust.search import Effort, search
 
 _ASCENT_STEPS = 300
 _MOST_ROUNDS = 40
+_ATTEMPTS_APART = 41  # so that a restart's searches are new ones
 
 
 class Candidate(NamedTuple):
@@ -39,6 +39,12 @@ class _State(NamedTuple):
     rounds: Int[Array, ""]
 
 
+def untried(ball: Ball, gain: Gain, bundle: Bundle) -> Candidate:
+    """Gains whose worst cost is taken to be infinite."""
+    peaks = repeat(no_peak(ball), len(bundle.live))
+    return Candidate(gain, peaks._replace(cost=-peaks.cost), bundle, jnp.bool_(False))
+
+
 def minimax(
     system: System,
     ball: Ball,
@@ -47,6 +53,7 @@ def minimax(
     lower: Peak,
     nominal: Gain,
     effort: Effort,
+    restarts: Int[Array, ""],
 ) -> tuple[Candidate, Int[Array, ""], Int[Array, ""]]:
     """The best gains found, a status and the number of steps.
 
@@ -65,9 +72,8 @@ def minimax(
         margin = 3 * effort.tol * jnp.maximum(lower.scale, descent.cost)
         enough = jnp.where(converged & ~last_chance, descent.cost + margin, jnp.inf)
         probe = against(system, close(system.stages, gain))
-        peaks = search(
-            probe, ball, bundle.chains, bundle.weights > 0, searching, state.rounds, enough
-        )
+        attempt = state.rounds + _ATTEMPTS_APART * restarts
+        peaks = search(probe, ball, bundle.chains, bundle.weights > 0, searching, attempt, enough)
         cost, record = peaks.cost[0], state.best.peaks.cost[0]
         confirmed = converged & (cost <= descent.cost + margin)
         best = select(
@@ -87,11 +93,8 @@ def minimax(
         )
 
     no, zero = jnp.bool_(False), jnp.int32(0)
-    worst = repeat(no_peak(ball), len(bundle.live))._replace(
-        cost=jnp.full_like(bundle.weights, jnp.inf)
-    )
-    state = _State(Candidate(gain, worst, bundle, no), gain, bundle, no, no, no, zero, zero)
-    state = lax.while_loop(lambda state: ~state.finished, play_round, state)
+    state = _State(untried(ball, gain, bundle), gain, bundle, no, no, no, zero, zero)
+    state = loop_while(lambda state: ~state.finished, play_round, state)
     confirmed = state.best.confirmed
     status = first_fault(
         unless(confirmed | (state.steps < effort.max_steps), Status.MAX_STEPS),

@@ -10,18 +10,19 @@ from mjls_jax.model.options import Limits
 from mjls_jax.model.problem import Problem
 from mjls_jax.numerics.entropy import kl_divergence
 from mjls_jax.numerics.implicit import stationary_value
-from mjls_jax.numerics.kernels import epsilon_of
+from mjls_jax.numerics.kernels import Scalar, epsilon_of
 from mjls_jax.numerics.loops import repeat, run_search, select, take
 from mjls_jax.numerics.status import Status, first_fault, overflow_in, unless
 from mjls_jax.passes.system import Chain, ClosedLoop, System
-from mjls_jax.robust.ascent import Peak, Probe, Scalar, against
+from mjls_jax.robust.ascent import Peak, Probe, against
 from mjls_jax.robust.ball import Ball
-from mjls_jax.robust.polish import chain_units, follow, polish
+from mjls_jax.robust.polish import chain_units, follow, is_exact, polish
 from mjls_jax.robust.search import Effort, search
 
 MAX_STEPS = 1000
 
 _SLOTS = 16
+_SMOOTHING = 0.01
 
 
 class Summit(NamedTuple):
@@ -79,11 +80,11 @@ def polish_peak(
 ) -> Summit:
     """A peak that may lie inside the ball, and not at a corner, needs the `smooth` update."""
     update = _update(probe, ball, peak, smooth)
-    chain, exact = polish(update, peak.chain, chain_units(peak.chain), max_steps)
+    chain, error = polish(update, peak.chain, chain_units(peak.chain), max_steps)
     chain = jnp.maximum(chain, 0)
     cost = probe(chain)[0]
     # Acceleration can also converge to a saddle between two peaks.
-    exact &= cost >= peak.cost - tol * peak.scale
+    exact = is_exact(error) & (cost >= peak.cost - tol * peak.scale)
     return Summit(select(exact, peak._replace(chain=chain, cost=cost), peak), exact)
 
 
@@ -118,8 +119,8 @@ def _update(probe: Probe, ball: Ball, peak: Peak, smooth: bool) -> Callable[[Cha
     def update(chain: Chain) -> Chain:
         chain = ball.trimmed(chain)
         scores = probe(chain)[1]
-        return (
-            ball.step_from(chain, scores, peak.beta) if smooth else ball.best(scores, peak.beta)[0]
-        )
+        if smooth:
+            return ball.step_from(chain, scores, peak.beta, _SMOOTHING)
+        return ball.best(scores, peak.beta)[0]
 
     return update

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.flatten_util import ravel_pytree
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from mjls_jax.numerics.fixed_point import find_fixed_point
 from mjls_jax.numerics.implicit import implicit_root
@@ -22,12 +22,15 @@ from mjls_jax.numerics.loops import Tree
 
 def polish(
     update: Callable[[Tree], Tree], start: Tree, units: Tree, max_steps: Int[Array, ""] | int
-) -> tuple[Tree, Bool[Array, ""]]:
-    """A fixed point near `start`, and whether it was found. `units` makes entries comparable."""
+) -> tuple[Tree, Float[Array, ""]]:
+    """A fixed point near `start`, and its error. `units` makes entries comparable."""
     step, origin, restore = _in_units(update, start, units)
-    eps = epsilon_of(origin)
-    point, error = find_fixed_point(step, origin, eps**0.75, max_steps)
-    return restore(point), error <= eps**0.4
+    point, error = find_fixed_point(step, origin, epsilon_of(origin) ** 0.75, max_steps)
+    return restore(point), error
+
+
+def is_exact(error: Float[Array, ""]) -> Bool[Array, ""]:
+    return error <= epsilon_of(error) ** 0.4
 
 
 def follow(update: Callable[[Tree], Tree], solution: Tree, units: Tree, exact: Array) -> Tree:

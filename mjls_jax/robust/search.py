@@ -1,4 +1,8 @@
-"""Looking for the highest of many local maxima, with as many starts as the landscape needs."""
+"""Looking for the highest of many local maxima, with as many starts as the landscape needs.
+
+Ascents run abreast, in sprints of a few steps. After each sprint, those that have arrived or
+lost hope give their lanes to new starts, so that no ascent waits for a slower one.
+"""
 
 from typing import NamedTuple
 
@@ -7,14 +11,17 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from mjls_jax.numerics.loops import descending, map_where, put, repeat, take
-from mjls_jax.robust.ascent import Peak, Probe, Scalar, ascend, no_peak
+from mjls_jax.numerics.kernels import Scalar
+from mjls_jax.numerics.lanes import in_lanes
+from mjls_jax.numerics.loops import descending, fold_where, put, repeat, select, take
+from mjls_jax.robust.ascent import Climb, Peak, Probe, climb_on, no_peak, set_out
 from mjls_jax.robust.ball import Ball, are_twins
-from mjls_jax.robust.starts import draw_start
+from mjls_jax.robust.starts import DRAWS_PER_SEARCH, draw_start
 
 DEFAULT_STARTS = 512
+LANES = 16
 
-_BATCH = 8
+_SPRINT = 4
 _FEWEST_STARTS = 32
 _STARTS_PER_PEAK = 32
 _PROMISING = 0.3  # peaks within this fraction of the highest earn starts, and are varied
@@ -34,6 +41,13 @@ class _Archive(NamedTuple):
     distinct: Int[Array, ""]
 
 
+class _State(NamedTuple):
+    archive: _Archive
+    climbs: Climb
+    busy: Bool[Array, " lanes"]
+    begun: Int[Array, ""]
+
+
 def search(
     probe: Probe,
     ball: Ball,
@@ -48,53 +62,69 @@ def search(
     The marked seeds go first. Then each new peak that turns up earns more random starts, which
     are the same on every call with that `attempt`. A peak above `enough` cuts the search short.
     """
-    slots = len(seeds)
+    slots, lanes = len(seeds), jnp.arange(LANES, dtype=jnp.int32)
     seed_order, seed_count = descending(seeded.astype(jnp.int32)), seeded.sum(dtype=jnp.int32)
-    seed_batches = -(-seed_count // _BATCH)
     key = jax.random.fold_in(jax.random.key(0, impl="threefry2x32"), attempt)
 
-    def climb_batch(state: tuple[_Archive, Array]) -> tuple[_Archive, Array]:
-        archive, batch = state
-        known, from_seed = archive.peaks.cost, batch < seed_batches
-        numbers = batch * _BATCH + jnp.arange(_BATCH, dtype=jnp.int32)
-        ranking = descending(known)
-        promising = jnp.minimum(_is_promising(known, archive.peaks).sum(), _MOST_VARIED)
-
-        def give_up(peak: Peak) -> Bool[Array, ""]:
-            twins = are_twins(ball.position(peak.chain)[None], archive.positions)[0]
-            hopeless = peak.gap < _HOPELESS * (known.max() - peak.cost)
-            return hopeless | jnp.any(twins & (known >= peak.cost))
-
-        def climb(number: Array) -> Peak:
-            # Later attempts go further along the sequence, and so do not repeat earlier ones.
-            draw = number + 1024 * (attempt % 16)
-            fresh = draw_start(key, draw, ball.nominal, archive.peaks.chain, ranking, promising)
-            start = jnp.where(from_seed, seeds[seed_order[number % slots]], fresh)
-            return ascend(
-                probe, ball, start, effort.tol, effort.max_steps, inside=from_seed, give_up=give_up
-            )
-
-        wanted = ~from_seed | (numbers < seed_count)
-        peaks = map_where(climb, wanted, numbers, repeat(no_peak(ball), _BATCH))
-        return lax.scan(_record, archive, (peaks, ball.position(peaks.chain)))[0], batch + 1
-
-    def unfinished(state: tuple[_Archive, Array]) -> Bool[Array, ""]:
-        archive, batch = state
+    def allowed(archive: _Archive) -> Int[Array, ""]:
         highest = archive.peaks.cost.max()
-        earned = _STARTS_PER_PEAK * jnp.minimum(
-            archive.distinct - 1, jnp.where(highest > enough, 1, 2**20)
+        rivals = jnp.clip(archive.distinct - 1, 0, jnp.where(highest > enough, 1, 2**20))
+        starts = jnp.minimum(_FEWEST_STARTS + _STARTS_PER_PEAK * rivals, effort.starts)
+        return seed_count + jnp.where((highest < jnp.inf) & (ball.radius.max() > 0), starts, 0)
+
+    def refill(state: _State) -> _State:
+        archive, climbs, busy, begun = state
+        numbers = begun + jnp.sum((lanes[None] < lanes[:, None]) & ~busy[None], -1, jnp.int32)
+        begins, from_seed = ~busy & (numbers < allowed(archive)), numbers < seed_count
+        known = _with_running(archive.peaks, climbs.peak, busy)
+        promising = jnp.minimum(_is_promising(known.cost, known).sum(), _MOST_VARIED)
+        # Later attempts go further along the sequence, and so do not repeat earlier ones.
+        draws = numbers - seed_count + DRAWS_PER_SEARCH * (attempt % 16)
+        fresh = jax.vmap(draw_start, (None, 0, None, None, None, None))(
+            key, draws, ball.nominal, known.chain, descending(known.cost), promising
         )
-        allowed = jnp.minimum(_FEWEST_STARTS + earned, effort.starts)
-        worthwhile = (highest < jnp.inf) & (ball.radius.max() > 0)
-        return (batch < seed_batches) | (worthwhile & ((batch - seed_batches) * _BATCH < allowed))
+        starts = select(from_seed, seeds[seed_order[numbers % slots]], fresh)
+        climbs = select(begins, jax.vmap(set_out, (None, 0, 0))(ball, starts, from_seed), climbs)
+        return _State(archive, climbs, busy | begins, begun + begins.sum(dtype=jnp.int32))
+
+    def run(climb: Climb, busy: Array) -> tuple[Climb, Array]:
+        pause = jnp.where(busy, climb.peak.steps + _SPRINT, 0)
+        return climb_on(probe, ball, climb, effort.tol, effort.max_steps, pause)
+
+    def sprint(state: _State) -> _State:
+        archive, climbs, busy, begun = lax.cond(
+            state.begun < allowed(state.archive), refill, lambda state: state, state
+        )
+        climbs, climbing = in_lanes(run)(climbs, busy)
+        peaks, positions = climbs.peak, ball.position(climbs.peak.chain)
+        known = _with_running(archive.peaks, peaks, busy).cost
+        twins = are_twins(positions, jnp.concatenate([archive.positions, positions]))
+        earlier = jnp.arange(slots + LANES)[None] < slots + lanes[:, None]
+        own = peaks.cost[:, None]
+        outdone = jnp.any(twins & jnp.where(earlier, known[None] >= own, known[None] > own), -1)
+        ended = ~climbing | (peaks.gap < _HOPELESS * (known.max() - peaks.cost))
+        archive = fold_where(_record, archive, busy & ended & ~outdone, (peaks, positions))
+        return _State(archive, climbs, busy & ~ended & ~outdone, begun)
 
     empty = repeat(no_peak(ball), slots)
-    archive = _Archive(empty, ball.position(empty.chain), jnp.int32(0))
-    peaks = lax.while_loop(unfinished, climb_batch, (archive, jnp.int32(0)))[0].peaks
+    state = _State(
+        _Archive(empty, ball.position(empty.chain), jnp.int32(0)),
+        repeat(set_out(ball, ball.nominal), LANES),
+        jnp.zeros(LANES, bool),
+        jnp.int32(0),
+    )
+    peaks = lax.while_loop(
+        lambda state: state.busy.any() | (state.begun < allowed(state.archive)), sprint, state
+    ).archive.peaks
     return take(peaks, descending(peaks.cost))
 
 
-def _record(archive: _Archive, found: tuple[Peak, Array]) -> tuple[_Archive, None]:
+def _with_running(recorded: Peak, running: Peak, busy: Bool[Array, " lanes"]) -> Peak:
+    running = running._replace(cost=jnp.where(busy, running.cost, -jnp.inf))
+    return jax.tree.map(lambda *leaves: jnp.concatenate(leaves), recorded, running)
+
+
+def _record(archive: _Archive, found: tuple[Peak, Array]) -> _Archive:
     """Let a peak displace its twin or, if it has none, the lowest in the archive."""
     peak, position = found
     known = archive.peaks.cost
@@ -103,8 +133,9 @@ def _record(archive: _Archive, found: tuple[Peak, Array]) -> tuple[_Archive, Non
     slot = jnp.where(peak.cost > known[slot], slot, len(known))
     peaks, positions = put((archive.peaks, archive.positions), slot, found)
     novel = ~twins.any() & _is_promising(peak.cost, peaks)
-    return _Archive(peaks, positions, archive.distinct + novel.astype(jnp.int32)), None
+    return _Archive(peaks, positions, archive.distinct + novel.astype(jnp.int32))
 
 
 def _is_promising(cost: Array, peaks: Peak) -> Array:
-    return cost >= peaks.cost.max() - _PROMISING * peaks.scale.max()
+    highest = jnp.argmax(peaks.cost)
+    return cost > peaks.cost[highest] - _PROMISING * peaks.scale[highest]

@@ -1,14 +1,8 @@
 """The policy of least worst-case cost."""
 
-import functools
-from typing import NamedTuple
-
-import jax
 import jax.numpy as jnp
-from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float
 
-from mjls_jax.control.nominal import best_reply
 from mjls_jax.model.layout import refuse_oversize
 from mjls_jax.model.options import Limits, read_count, read_limits
 from mjls_jax.model.parts import Numbers
@@ -18,17 +12,14 @@ from mjls_jax.model.values import whole_number
 from mjls_jax.numerics.entropy import kl_divergence
 from mjls_jax.numerics.loops import descending, repeat, run_search, select, take
 from mjls_jax.numerics.solver import solver
-from mjls_jax.numerics.status import Result, first_fault, overflow_in
-from mjls_jax.passes.system import Chain, Gain, System, admit, as_policy, close, lift_gain
-from mjls_jax.robust.ascent import against, against_best_reply, ascend
-from mjls_jax.robust.ball import Ball, Budget, RowBudget, admit_ball, read_budget
-from mjls_jax.robust.bundle import Bundle, bundle_near, bundle_of
-from mjls_jax.robust.minimax import minimax
-from mjls_jax.robust.peak import Summit, follow_peak, polish_peak
+from mjls_jax.numerics.status import Result, first_fault
+from mjls_jax.passes.system import Chain, admit, as_policy, close
+from mjls_jax.robust.ascent import against, against_best_reply
+from mjls_jax.robust.ball import Budget, RowBudget, admit_ball, read_budget
+from mjls_jax.robust.optimum import Start, find_optimum
+from mjls_jax.robust.peak import follow_peak
 from mjls_jax.robust.search import DEFAULT_STARTS, Effort
-from mjls_jax.robust.tie import Tie, follow_tie, tighten
-
-_LOWER_STEPS = 400
+from mjls_jax.robust.tie import follow_tie
 
 
 class RobustSolution(Result):
@@ -57,12 +48,6 @@ class RobustSolution(Result):
     chains: Float[Array, "slots T Z Z"]
     weights: Float[Array, " slots"]
     polished: Bool[Array, ""]
-
-
-class _Start(NamedTuple):
-    policy: Policy
-    chains: Float[Array, "slots T Z Z"]
-    weights: Float[Array, " slots"]
 
 
 def solve_robust(
@@ -101,21 +86,21 @@ def solve_robust(
     return _solve_robust(problem, read_budget(delta), start, limits, most_starts, slots=slots)
 
 
-def _read_init(problem: Problem, init: RobustSolution) -> _Start:
+def _read_init(problem: Problem, init: RobustSolution) -> Start:
     require_type("init", init, RobustSolution)
     wanted = tuple(problem.sizes[axis] for axis in ("T", "Z", "m", "n"))
     if init.policy.gain.shape != wanted:
         raise ValueError(
             f"init has gains of shape {init.policy.gain.shape}, but this problem's have {wanted}."
         )
-    return _Start(init.policy, init.chains, init.weights)
+    return Start(init.policy, init.chains, init.weights)
 
 
 @solver("slots")
 def _solve_robust(
     problem: Problem,
     budget: Budget,
-    start: _Start | None,
+    start: Start | None,
     limits: Limits,
     starts: Array,
     slots: int,
@@ -125,7 +110,7 @@ def _solve_robust(
     tol = limits.tolerance(ball.nominal, double=1e-7, single=1e-4)
     effort, status = Effort(tol, limits.max_steps, starts), first_fault(status, ball_status)
     tie, lower, status, steps = run_search(
-        lambda: _find(system, ball, start, effort, status, slots)
+        lambda: find_optimum(system, ball, start, effort, status, slots)
     )
 
     tie = follow_tie(system, ball, tie)
@@ -153,37 +138,3 @@ def _solve_robust(
         weights=weights,
         polished=tie.exact & (status == 0),
     )
-
-
-def _find(
-    system: System, ball: Ball, start: _Start | None, effort: Effort, status: Array, slots: int
-) -> tuple[Tie, Summit, Int[Array, ""], Int[Array, ""]]:
-    """Begin with the max-min chain and its best reply, which end the matter at a saddle point."""
-    probe = against_best_reply(system)
-    lower = ascend(probe, ball, ball.nominal, effort.tol / 10, _LOWER_STEPS)
-    lower, exact = polish_peak(probe, ball, lower, effort.tol, _LOWER_STEPS, smooth=True)
-    replies = lax.map(functools.partial(best_reply, system), jnp.stack([ball.nominal, lower.chain]))
-    nominal, gain = replies.gain
-    bundle = bundle_of(lower, slots)
-    if start is not None:
-        # An earlier saddle point, or an earlier failure, has nothing to add.
-        useful = jnp.sum(start.weights > 0) > 1
-        gain, bundle = select(useful, _resume(system, ball, start, slots), (gain, bundle))
-
-    status = first_fault(status, *replies.status, overflow_in(lower.cost))
-    effort = select(
-        status == 0, effort, effort._replace(max_steps=jnp.int32(0), starts=jnp.int32(0))
-    )
-    candidate, outcome, steps = minimax(system, ball, gain, bundle, lower, nominal, effort)
-    tie = tighten(system, ball, candidate, effort.tol)
-    lower = lower._replace(cost=jnp.minimum(lower.cost, tie.cost))  # they may cross by round-off
-    return tie, Summit(lower, exact), first_fault(status, overflow_in(tie.cost), outcome), steps
-
-
-def _resume(system: System, ball: Ball, start: _Start, slots: int) -> tuple[Gain, Bundle]:
-    start = jax.tree.map(lambda leaf: leaf.astype(ball.nominal.dtype), start)
-    chains, weights = jax.tree.map(
-        lambda leaf: leaf.at[jnp.arange(slots)].get(mode="fill", fill_value=0),
-        (start.chains, start.weights),
-    )
-    return lift_gain(system, start.policy), bundle_near(ball, chains, weights)

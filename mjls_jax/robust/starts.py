@@ -8,10 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from mjls_jax.passes.system import Chain
 
+DRAWS_PER_SEARCH = 1024
+
+_FIRST_APART = 32
 _LONGEST_WINDOW = 64  # over more steps, a wild chain's gradient overflows or says little
 
 # Multiples of these fill the unit cube evenly, so that even a few starts are of every kind.
@@ -30,7 +33,10 @@ def draw_start(
     horizon, dtype = len(nominal), nominal.dtype
     steps = jnp.arange(horizon, dtype=dtype)
     kind, width, place, rank, drift, change = (number.astype(dtype) * _STRIDES.astype(dtype)) % 1
-    wild = _wild_chain(jax.random.fold_in(key, number), nominal, kind)
+    # Where peaks abound, the highest often keeps the first modes on paths that never meet.
+    apart = (number % DRAWS_PER_SEARCH >= _FIRST_APART) & ((number % 6 == 0) | (number % 12 == 1))
+    kind = jnp.where(apart, 0, kind)
+    wild = _wild_chain(jax.random.fold_in(key, number), nominal, kind, apart)
 
     def window(first: Array, length: Array) -> Array:
         return ((first <= steps) & (steps < first + length))[:, None, None]
@@ -53,11 +59,16 @@ def draw_start(
     )
     altered = jnp.where(shift == 0, window(first, jnp.ceil(3 * width)), lead_in)
     varied = jnp.where(altered, wild, moved)
-    return jnp.where(number % 2 == 0, fresh, varied)
+    return jnp.where((number % 2 == 0) | (count == 0), fresh, varied)
 
 
-def _wild_chain(key: PRNGKeyArray, nominal: Chain, kind: Float[Array, ""]) -> Chain:
-    """Random rows, one random path, a path that lingers in each mode, or a stay in one mode."""
+def _wild_chain(
+    key: PRNGKeyArray, nominal: Chain, kind: Float[Array, ""], apart: Bool[Array, ""]
+) -> Chain:
+    """Random rows, one random path, a path that lingers in each mode, or a stay in one mode.
+
+    If `apart`, each step instead sends every mode to a different one.
+    """
     noise = jax.random.logistic(key, nominal.shape, nominal.dtype)
     steps = jnp.arange(len(nominal))
     switches = noise[:, -1, -1] > jnp.where(
@@ -65,5 +76,7 @@ def _wild_chain(key: PRNGKeyArray, nominal: Chain, kind: Float[Array, ""]) -> Ch
     )
     path = noise[lax.cummax(jnp.where(switches, steps, 0)), :1]
     logits = jnp.where(kind < 0.35, 1.2 * noise, 8 * path)
+    modes = np.arange(nominal.shape[-1])
+    logits = jnp.where(apart, 30 * path[:, 0, (modes[None] - modes[:, None]) % len(modes)], logits)
     wild = jax.nn.softmax(jnp.where(nominal > 0, logits, -jnp.inf))
     return jnp.where(kind < 0.5, wild, 0.7 * wild + 0.3 * nominal)

@@ -9,17 +9,22 @@ from jaxtyping import Array, Bool, Float
 
 from mjls_jax.numerics import kernels
 from mjls_jax.numerics.implicit import stationary_value
-from mjls_jax.numerics.loops import map_where, repeat, select, zeros_for
+from mjls_jax.numerics.kernels import Scalar
+from mjls_jax.numerics.loops import map_where, put, repeat, select, zeros_for
 from mjls_jax.passes.system import Chain, Gain, System, close
-from mjls_jax.robust.ascent import Scalar, against
-from mjls_jax.robust.ball import Ball
+from mjls_jax.robust.ascent import against
+from mjls_jax.robust.ball import Ball, are_twins
 from mjls_jax.robust.bundle import costs_of
 from mjls_jax.robust.cuts import Cut, Weights, cut_at, plan_step
 from mjls_jax.robust.minimax import Candidate
 from mjls_jax.robust.peak import lagrangian
-from mjls_jax.robust.polish import chain_units, follow, polish
+from mjls_jax.robust.polish import chain_units, follow, is_exact, polish
 
-_POLISH_STEPS = 300
+_POLISH_STEPS = 80
+
+# Where α is near 0, chains that must still travel need a low price on their moves, and chains on
+# a face of equal costs need a high one. Attempts take turns, each from where the last stopped.
+_PRICES = (1e-2, 1e-3, 1e-1, 1e-4, 1e-2, 1e-3)
 
 
 class Point(NamedTuple):
@@ -32,48 +37,69 @@ class Tie(NamedTuple):
     point: Point
     live: Bool[Array, " slots"]
     betas: Float[Array, "slots *rows"]
+    price: Scalar  # of the update that polished it
     chain: Chain  # the worst, which attains the cost
     cost: Scalar
     exact: Bool[Array, ""]  # polished; otherwise the bundle's own answer
 
 
+def unpolished(candidate: Candidate) -> Tie:
+    gain, peaks, bundle, _ = candidate
+    point, price = Point(gain, bundle.chains, bundle.weights), jnp.zeros_like(peaks.cost[0])
+    worst = peaks.chain[0], peaks.cost[0]
+    return Tie(point, bundle.weights > 0, bundle.betas, price, *worst, jnp.bool_(False))
+
+
+def distance_moved(tie: Tie, candidate: Candidate) -> Scalar:
+    """The largest relative change that the polish made to a gain."""
+    return jnp.abs((tie.point.gain - candidate.gain) / _units(tie.point).gain[None, None]).max()
+
+
 def tighten(system: System, ball: Ball, candidate: Candidate, tol: Scalar) -> Tie:
-    """Merge the bundle's chains that surround the same peak, and polish."""
-    gain, peaks, bundle, confirmed = candidate
-    distances = kernels.squared_distances(ball.position(bundle.chains), ball.position(peaks.chain))
-    nearest = jnp.argmin(jnp.where(jnp.isfinite(peaks.cost)[None], distances, jnp.inf), axis=-1)
-    weights = jnp.zeros_like(bundle.weights).at[nearest].add(bundle.weights)
-    margin = tol * peaks.scale[0]
-    live = weights > 0
-    members = jnp.where(nearest[None] == jnp.arange(len(live))[:, None], bundle.weights[None], 0)
-    means = kernels.mix(kernels.divide_or_zero(members, weights[:, None]), bundle.chains)
-    start = Point(gain, select(live, means, repeat(ball.nominal, len(live))), weights)
+    """Merge the bundle's twins and polish, if the candidate is confirmed."""
+    _, peaks, bundle, confirmed = candidate
+    slots, highest, scale = len(bundle.live), peaks.cost[0], peaks.scale[0]
+    prices = jnp.asarray(_PRICES, tol.dtype)
 
-    update = functools.partial(_update, system, ball, live, peaks.beta, weights)
-    steps = jnp.where(confirmed, _POLISH_STEPS, 0)
-    point, exact = polish(update, start, _units(system, start), steps)
-    point = point._replace(
-        chains=jnp.clip(point.chains, 0, 1), weights=jnp.maximum(point.weights, 0)
+    def attempt(state: tuple[Tie, Array, Array, Array]) -> tuple[Tie, Array, Array, Array]:
+        last, last_error, _, count = state
+        tie = last._replace(price=prices[count])
+        update = functools.partial(_update, system, ball, tie)
+        point, error = polish(update, tie.point, _units(tie.point), _POLISH_STEPS)
+        point = point._replace(chains=jnp.clip(point.chains, 0, 1))
+
+        # Keep it only if it is the optimum that the search confirmed, and no known chain is worse.
+        chains = jnp.concatenate([point.chains, bundle.chains, peaks.chain])
+        known = jnp.concatenate([tie.live, bundle.live, jnp.isfinite(peaks.cost)])
+        costs, heaviest = costs_of(system, point.gain, chains, known), jnp.argmax(point.weights)
+        beaten = costs.max() > jnp.minimum(costs[heaviest], highest) + tol * scale
+        exact = is_exact(error) & ~beaten & (costs[heaviest] >= highest - jnp.sqrt(tol) * scale)
+
+        # A chain that beats a fixed point belongs to the tie.
+        worst = jnp.argmax(costs)
+        joins = is_exact(error) & beaten & (worst >= slots) & ~tie.live.all()
+        place = jnp.where(joins, jnp.argmin(tie.live), slots)
+        joined, live = put((point.chains, tie.live), place, (chains[worst], jnp.bool_(True)))
+        point = point._replace(chains=joined)
+        tie = Tie(point, live, tie.betas, tie.price, chains[heaviest], costs[heaviest], exact)
+        gained = ~last.exact | (exact & (error < last_error / 2))
+        again = gained & (~exact | (error > kernels.epsilon_of(error) ** 0.6))
+        return select(gained, tie, last), error, again, count + 1
+
+    rough = unpolished(candidate)
+    merged = _merge_twins(ball, rough.point)
+    tie, *_ = lax.while_loop(
+        lambda state: state[2] & (state[3] < len(prices)),
+        attempt,
+        (rough._replace(point=merged, live=merged.weights > 0), tol, confirmed, jnp.int32(0)),
     )
-
-    # Keep it only if it is the optimum that the search confirmed, and no known chain is worse.
-    chains = jnp.concatenate([point.chains, bundle.chains, peaks.chain])
-    known = jnp.concatenate([live, bundle.live, jnp.isfinite(peaks.cost)])
-    costs = costs_of(system, point.gain, chains, known)
-    heaviest = jnp.argmax(point.weights)
-    exact &= costs.max() <= jnp.minimum(costs[heaviest], peaks.cost[0]) + margin
-    exact &= costs[heaviest] >= peaks.cost[0] - jnp.sqrt(tol) * peaks.scale[0]
-
-    polished = Tie(point, live, peaks.beta, point.chains[heaviest], costs[heaviest], exact)
-    rough = Point(gain, bundle.chains, bundle.weights)
-    rough_tie = Tie(rough, bundle.weights > 0, bundle.betas, peaks.chain[0], peaks.cost[0], exact)
-    return select(exact, polished, rough_tie)
+    return select(tie.exact, tie, rough)
 
 
 def follow_tie(system: System, ball: Ball, tie: Tie) -> Tie:
     """The tie, as a function of the system and the ball."""
-    update = functools.partial(_update, system, ball, tie.live, tie.betas, tie.point.weights)
-    point = follow(update, tie.point, _units(system, tie.point), tie.exact)
+    update = functools.partial(_update, system, ball, tie)
+    point = follow(update, tie.point, _units(tie.point), tie.exact)
     heaviest = point.chains[jnp.argmax(tie.point.weights)]
     chain = tie.chain + (heaviest - lax.stop_gradient(heaviest))
     cost = stationary_value(
@@ -82,25 +108,35 @@ def follow_tie(system: System, ball: Ball, tie: Tie) -> Tie:
     return tie._replace(point=point, chain=chain, cost=cost)
 
 
-def _update(
-    system: System, ball: Ball, live: Array, betas: Array, weights: Weights, point: Point
-) -> Point:
+def _merge_twins(ball: Ball, point: Point) -> Point:
+    """Chains that surround one peak become their weighted mean."""
+    slots, positions = jnp.arange(len(point.weights)), ball.position(point.chains)
+    twins = are_twins(positions, positions) | (slots[:, None] == slots[None])
+    leaders = jnp.argmax(jnp.where(twins, point.weights[None], -1), axis=-1)
+    members = jnp.where(leaders[leaders][None] == slots[:, None], point.weights[None], 0)
+    weights = members.sum(-1)
+    means = kernels.mix(kernels.divide_or_zero(members, weights[:, None]), point.chains)
+    return Point(point.gain, select(weights > 0, means, repeat(ball.nominal, len(slots))), weights)
+
+
+def _update(system: System, ball: Ball, tie: Tie, point: Point) -> Point:
     """One step for every chain, and one for the gains against the costs that those promise."""
-    loop = close(system.stages, point.gain)
+    loop, live = close(system.stages, point.gain), tie.live
 
     def respond(slot: tuple[Chain, Array]) -> tuple[Cut, Chain]:
         chain, beta = ball.trimmed(slot[0]), slot[1]
         cut, scores = cut_at(system, point.gain, loop, chain)
-        target = ball.step_from(chain, scores, beta)
+        target = ball.step_from(chain, scores, beta, tie.price)
         promised = cut.cost + jnp.sum(ball.advantages(scores) * (target - chain))
         return cut._replace(cost=promised), target
 
     no_cut, _ = zeros_for(cut_at, system, point.gain, loop, ball.nominal)
     idle = repeat((no_cut, lax.stop_gradient(ball.nominal)), len(live))
-    cuts, chains = map_where(respond, live, (point.chains, betas), idle)
+    cuts, chains = map_where(respond, live, (point.chains, tie.betas), idle)
     # A lone chain has no misfit to weigh, and its round-off would be divided by the ridge.
     cuts = cuts._replace(X=jnp.where(live.sum() == 1, lax.stop_gradient(cuts.X), cuts.X))
-    plan = plan_step(cuts, live, weights, settle_unexcited=True)
+    weights = jnp.where(live & (point.weights > 0), point.weights, 0)
+    plan = plan_step(cuts, live, weights / weights.sum(), settle=True)
     return Point(point.gain + plan.step, chains, plan.weights)
 
 
@@ -116,7 +152,7 @@ def _lagrangian(parameters: tuple[System, Ball], solution: Any) -> Scalar:
     return jnp.sum(point.weights * values)
 
 
-def _units(system: System, point: Point) -> Point:
+def _units(point: Point) -> Point:
     """Gains are measured against the largest that links the same state to the same action."""
     size = jnp.abs(point.gain).max((0, 1))
     return Point(

@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose
 from mjls_jax.numerics import kernels
 from tests.systems import covariances
 
-# Both sides of each size at which a kernel hands over to BLAS or LAPACK.
+# Both sides of each size at which a kernel changes its method.
 SIZES = [1, 2, 4, 5, 7, 8, 13]
 
 

@@ -68,7 +68,7 @@ def test_simplex_programme_matches_scipy_with_duplicates_and_padding(seed):
     def objective(w):
         return w @ gram @ w / 2 - reward @ w
 
-    weights = np.asarray(simplex(gram, reward, allowed, np.eye(8)[0], 1e-15))
+    weights = np.asarray(simplex(gram, reward, allowed, np.eye(8)[0], 1e-15, 1e-14))
     peer = optimize.minimize(
         objective,
         allowed / 7,
