@@ -17,6 +17,8 @@ from mjls_jax.robust.ball import RowBudget
 from mjls_jax.robust.chains import chain_kl, interpolate_chains
 from mjls_jax.robust.solve import RobustSolution, solve_robust
 from mjls_jax.robust.worst_case import WorstCase, worst_case
+from mjls_jax.sweeps.directory import read_sweep
+from mjls_jax.sweeps.run import sweep
 
 __all__ = [
     "Alternation",
@@ -45,9 +47,11 @@ __all__ = [
     "interpolate_chains",
     "policy_step",
     "random_problem",
+    "read_sweep",
     "simulate",
     "solve",
     "solve_robust",
     "stack",
+    "sweep",
     "worst_case",
 ]

@@ -17,7 +17,7 @@ from mjls_jax.numerics import loops
 from tests import cases
 from tests.systems import family
 
-LAYERS = ["numerics", "model", "passes", "control", "robust", "examples"]
+LAYERS = ["numerics", "model", "passes", "control", "robust", "examples", "sweeps"]
 
 
 def test_imports_point_down():
@@ -63,7 +63,7 @@ def test_programs_do_not_grow_with_the_horizon():
     assert size(10_000) == pytest.approx(size(100), rel=0.01)
 
 
-def test_products_are_pinned_to_full_precision_and_float32_stays_float32():
+def test_programs_stay_on_the_device_in_float32_with_products_at_full_precision():
     problem = jax.tree.map(lambda leaf: leaf.astype(jnp.float32), family(0, states=8, actions=5))
 
     def loss(problem):
@@ -71,7 +71,10 @@ def test_products_are_pinned_to_full_precision_and_float32_stays_float32():
         assert not any(leaf.dtype == jnp.float64 for leaf in jax.tree.leaves(results))
         return results[-1].nominal_cost + results[-2].cost
 
-    products = re.findall(r"dot_general.*", jax.jit(jax.grad(loss)).lower(problem).as_text())
+    text = jax.jit(jax.grad(loss)).lower(problem).as_text()
+    # No round trip to the host, and no LAPACK, whose batched calls can deadlock.
+    assert not re.search("custom_call|callback|infeed|outfeed", text)
+    products = re.findall(r"dot_general.*", text)
     assert products
     assert all("HIGHEST" in product for product in products)
 
@@ -94,11 +97,20 @@ def test_new_values_never_trace_or_compile_again():
         mj.solve(new_shape)
 
 
-def test_running_abreast_as_on_an_accelerator_gives_the_same_answers(monkeypatch):
+def test_running_sharded_and_abreast_as_on_an_accelerator_gives_the_same_answers(monkeypatch):
     names = ["saddle", "no_saddle"]
     batch = mj.stack([cases.robust_case(name)[0] for name in names])
     monkeypatch.setattr(loops, "prefers_sequence", lambda: False)
     jax.clear_caches()
-    found = jax.vmap(lambda problem: mj.solve_robust(problem, 3.0, slots=16))(batch)
+    members = jax.P("members")
+    found = jax.jit(
+        jax.shard_map(
+            jax.vmap(lambda problem: mj.solve_robust(problem, 3.0, slots=16)),
+            mesh=jax.sharding.Mesh(jax.devices()[:1], ("members",)),
+            in_specs=members,
+            out_specs=members,
+            check_vma=False,
+        )
+    )(batch)
     assert found.polished.all()
     assert_allclose(found.cost, [cases.ROBUST[name]["minimax_cost"] for name in names], rtol=1e-7)

@@ -1,0 +1,1 @@
+"""Batches of any size, on every core, device and host."""
