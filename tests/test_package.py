@@ -64,7 +64,7 @@ def test_programs_do_not_grow_with_the_horizon():
 
 
 def test_programs_stay_on_the_device_in_float32_with_products_at_full_precision():
-    problem = jax.tree.map(lambda leaf: leaf.astype(jnp.float32), family(0, states=8, actions=5))
+    problem = jax.tree.map(lambda leaf: leaf.astype(jnp.float32), family(0, states=17, actions=5))
 
     def loss(problem):
         results = every_solver(problem, 1.0)

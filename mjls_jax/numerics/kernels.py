@@ -20,8 +20,9 @@ from mjls_jax.numerics.lanes import TRACING_FOR_LANES
 
 Scalar = Float[Array, ""]
 
-_LARGEST_UNROLLED_SUM = 7
-_LARGEST_SUM_IN_LANES = 32
+_LARGEST_UNROLLED_SUM = 3
+_LARGEST_FUSED_SUM = 16
+_LARGEST_SIDE_IN_LANES = 32
 _LARGEST_UNROLLED_FACTOR = 4
 
 
@@ -50,15 +51,18 @@ def matmul(a: Float[Array, "... i k"], b: Float[Array, "... k j"]) -> Float[Arra
     """`a @ b` at full precision, which GPUs do not give by default."""
     rank = max(a.ndim, b.ndim)
     a, b = lax.broadcast_to_rank(a, rank), lax.broadcast_to_rank(b, rank)
-    if TRACING_FOR_LANES.value and 1 < a.shape[-1] <= _LARGEST_SUM_IN_LANES:
-        # XLA would fuse an unrolled product into the next, and redo it for every use of an entry.
+    terms, lanes = a.shape[-1], TRACING_FOR_LANES.value
+    # XLA fuses an unrolled product into the next, and redoes it for every use of an entry. That
+    # pays only while launching a kernel costs more than the arithmetic.
+    if terms <= (1 if lanes else _LARGEST_UNROLLED_SUM):
+        return _add(
+            lax.slice_in_dim(a, k, k + 1, axis=-1) * lax.slice_in_dim(b, k, k + 1, axis=-2)
+            for k in range(terms)
+        )
+    shortest_side = min(*a.shape[-2:], b.shape[-1])
+    if terms <= _LARGEST_FUSED_SUM or (lanes and shortest_side <= _LARGEST_SIDE_IN_LANES):
         return jnp.sum(a[..., None] * b[..., None, :, :], axis=-2)
-    if a.shape[-1] > _LARGEST_UNROLLED_SUM:
-        return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
-    return _add(
-        lax.slice_in_dim(a, k, k + 1, axis=-1) * lax.slice_in_dim(b, k, k + 1, axis=-2)
-        for k in range(a.shape[-1])
-    )
+    return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
 
 
 def matvec(a: Float[Array, "... i k"], x: Float[Array, "... k"]) -> Float[Array, "... i"]:
@@ -157,11 +161,15 @@ def solve_definite(
     a: Float[Array, "... n n"], b: Float[Array, "... n k"]
 ) -> Float[Array, "... n k"]:
     """`a⁻¹ b`; not finite unless `a` is positive definite."""
+    if a.shape[-1] == 1:
+        return b / jnp.where(a > 0, a, jnp.nan)
     w = whitener(a)
     return matmul(w.mT, matmul(w, b))
 
 
 def is_definite(a: Float[Array, "... n n"]) -> Bool[Array, "..."]:
+    if a.shape[-1] == 1:
+        return ((a > 0) & (a < jnp.inf))[..., 0, 0]
     # A failed pivot spoils every later one, so the last speaks for all.
     last = whitener(lax.stop_gradient(a))[..., -1, -1]
     return jnp.isfinite(last) & (last > 0)

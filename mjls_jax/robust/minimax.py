@@ -8,7 +8,7 @@ from jaxtyping import Array, Bool, Int
 from mjls_jax.numerics.loops import loop_while, repeat, select
 from mjls_jax.numerics.status import Status, first_fault, unless
 from mjls_jax.passes.system import Gain, System, close
-from mjls_jax.robust.ascent import Peak, against, no_peak
+from mjls_jax.robust.ascent import Peak, no_peak
 from mjls_jax.robust.ball import Ball
 from mjls_jax.robust.bundle import Bundle, costs_of, join
 from mjls_jax.robust.descent import descend
@@ -71,9 +71,10 @@ def minimax(
 
         margin = 3 * effort.tol * jnp.maximum(lower.scale, descent.cost)
         enough = jnp.where(converged & ~last_chance, descent.cost + margin, jnp.inf)
-        probe = against(system, close(system.stages, gain))
-        attempt = state.rounds + _ATTEMPTS_APART * restarts
-        peaks = search(probe, ball, bundle.chains, bundle.weights > 0, searching, attempt, enough)
+        loop, attempt = close(system.stages, gain), state.rounds + _ATTEMPTS_APART * restarts
+        peaks = search(
+            system, loop, ball, bundle.chains, bundle.weights > 0, searching, attempt, enough
+        )
         cost, record = peaks.cost[0], state.best.peaks.cost[0]
         confirmed = converged & (cost <= descent.cost + margin)
         best = select(

@@ -56,7 +56,7 @@ def worst_chain(system: System, ball: Ball, loop: ClosedLoop, effort: Effort) ->
 
     def find() -> Summit:
         seeds = repeat(ball.nominal, _SLOTS), jnp.arange(_SLOTS) == 0
-        peak = take(search(probe, ball, *seeds, effort), 0)
+        peak = take(search(system, loop, ball, *seeds, effort), 0)
         return polish_peak(probe, ball, peak, effort.tol, effort.max_steps)
 
     peak, exact = summit = run_search(find)

@@ -14,12 +14,12 @@ from jaxtyping import Array, Bool, Float, Int
 from mjls_jax.numerics.kernels import Scalar
 from mjls_jax.numerics.lanes import in_lanes
 from mjls_jax.numerics.loops import descending, fold_where, put, repeat, select, take
-from mjls_jax.robust.ascent import Climb, Peak, Probe, climb_on, no_peak, set_out
+from mjls_jax.passes.system import ClosedLoop, System
+from mjls_jax.robust.ascent import Climb, Peak, against, climb_on, no_peak, set_out
 from mjls_jax.robust.ball import Ball, are_twins
 from mjls_jax.robust.starts import DRAWS_PER_SEARCH, draw_start
 
 DEFAULT_STARTS = 512
-LANES = 16
 
 _SPRINT = 4
 _FEWEST_STARTS = 32
@@ -49,7 +49,8 @@ class _State(NamedTuple):
 
 
 def search(
-    probe: Probe,
+    system: System,
+    loop: ClosedLoop,
     ball: Ball,
     seeds: Float[Array, "slots T Z Z"],
     seeded: Bool[Array, " slots"],
@@ -62,7 +63,8 @@ def search(
     The marked seeds go first. Then each new peak that turns up earns more random starts, which
     are the same on every call with that `attempt`. A peak above `enough` cuts the search short.
     """
-    slots, lanes = len(seeds), jnp.arange(LANES, dtype=jnp.int32)
+    probe, width = against(system, loop), _lane_count(system)
+    slots, lanes = len(seeds), jnp.arange(width, dtype=jnp.int32)
     seed_order, seed_count = descending(seeded.astype(jnp.int32)), seeded.sum(dtype=jnp.int32)
     key = jax.random.fold_in(jax.random.key(0, impl="threefry2x32"), attempt)
 
@@ -99,7 +101,7 @@ def search(
         peaks, positions = climbs.peak, ball.position(climbs.peak.chain)
         known = _with_running(archive.peaks, peaks, busy).cost
         twins = are_twins(positions, jnp.concatenate([archive.positions, positions]))
-        earlier = jnp.arange(slots + LANES)[None] < slots + lanes[:, None]
+        earlier = jnp.arange(slots + width)[None] < slots + lanes[:, None]
         own = peaks.cost[:, None]
         outdone = jnp.any(twins & jnp.where(earlier, known[None] >= own, known[None] > own), -1)
         ended = ~climbing | (peaks.gap < _HOPELESS * (known.max() - peaks.cost))
@@ -109,14 +111,19 @@ def search(
     empty = repeat(no_peak(ball), slots)
     state = _State(
         _Archive(empty, ball.position(empty.chain), jnp.int32(0)),
-        repeat(set_out(ball, ball.nominal), LANES),
-        jnp.zeros(LANES, bool),
+        repeat(set_out(ball, ball.nominal), width),
+        jnp.zeros(width, bool),
         jnp.int32(0),
     )
     peaks = lax.while_loop(
         lambda state: state.busy.any() | (state.begun < allowed(state.archive)), sprint, state
     ).archive.peaks
     return take(peaks, descending(peaks.cost))
+
+
+def _lane_count(system: System) -> int:
+    """Each lane stores a pass over the horizon, so large problems get only a vector's worth."""
+    return 16 if system.horizon * system.terminal.size <= 2**15 else 4
 
 
 def _with_running(recorded: Peak, running: Peak, busy: Bool[Array, " lanes"]) -> Peak:

@@ -16,7 +16,7 @@ from mjls_jax.numerics import loops
 from mjls_jax.numerics.lanes import in_lanes
 from mjls_jax.sweeps.members import Columns, Member, as_data
 
-_CPU_BYTES = 2**21  # of members and results in a chunk, which then stays in the cache
+_CPU_BYTES = 2**22  # of members and results in a chunk, which then stays in the cache
 _MOST_MEMBERS = 2**16  # on one device at a time
 _DEVICE_SHARE = 1 / 4  # of an accelerator's memory for one chunk; two run at once
 _TRIAL_WIDTH = 64
@@ -51,17 +51,17 @@ class Program:
         count, devices = len(columns[0]), self.mesh.size
         share, room = -(-count // devices), self.capacity // devices
         # Each device gets an equal share at the head of its room; the last member fills the rest.
-        rows = np.arange(devices)[:, None] * share + np.minimum(np.arange(room), share - 1)
-        kept = np.arange(count) // share * room + np.arange(count) % share
         if count < self.capacity:
-            columns = [column[np.minimum(rows.ravel(), count - 1)] for column in columns]
+            rows = np.arange(devices)[:, None] * share + np.minimum(np.arange(room), share - 1)
+            columns = [column.take(rows.ravel(), axis=0, mode="clip") for column in columns]
         columns = [
             column.astype(leaf.dtype, copy=False)
             for column, leaf in zip(columns, self.member.stored, strict=True)
         ]
         with jax.enable_x64(self.precision):  # which a new thread does not inherit
             outputs = [np.asarray(x) for x in self._compiled(arrays, columns, np.int32(share))]
-        return [output[:count] if devices == 1 else output[kept] for output in outputs]
+        shares = [x.reshape(devices, room, *x.shape[1:])[:, :share] for x in outputs]
+        return [x.reshape(devices * share, *x.shape[2:])[:count] for x in shares]
 
     def compile(self) -> None:
         self._compiled = self._compiled or self._compile(self.capacity)

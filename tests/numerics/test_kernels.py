@@ -7,7 +7,7 @@ from mjls_jax.numerics import kernels
 from tests.systems import covariances
 
 # Both sides of each size at which a kernel changes its method.
-SIZES = [1, 2, 4, 5, 7, 8, 13]
+SIZES = [1, 2, 3, 4, 5, 16, 17]
 
 
 @pytest.mark.parametrize("size", SIZES)
