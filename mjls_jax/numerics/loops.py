@@ -16,7 +16,8 @@ Carry = TypeVar("Carry")
 
 _FEWEST_LANES = 4
 _MOST_LANES = 128
-_BLOCK_BYTES = 2**20  # of results, so that a block's work stays in the cache
+_BLOCK_BYTES = 2**20  # so that a block's work stays in the cache
+_LONE_BYTES = 2**25  # past this, memory matters more than vector lanes
 # Set while tracing code that autodiff will not enter, which can then take shortcuts.
 VALUES_ONLY = jax.make_user_context(default_value=False)
 
@@ -202,9 +203,11 @@ def in_blocks(
     return lax.fori_loop(0, -(-count // width), fill, empty)
 
 
-def block_width(size: int, result: Any) -> int:
-    """How many of `size` members with such a result a CPU should run abreast."""
-    fitting = _BLOCK_BYTES // max(bytes_of(result), 1)
+def block_width(size: int, member_bytes: int) -> int:
+    """How many of `size` members a CPU should run abreast."""
+    if member_bytes > _LONE_BYTES:
+        return 1
+    fitting = _BLOCK_BYTES // max(member_bytes, 1)
     return min(size, _MOST_LANES, max(_FEWEST_LANES, 2 ** fitting.bit_length() // 2))
 
 
@@ -221,7 +224,7 @@ def abreast_under_vmap(function: Callable[[Any], Tree]) -> Callable[[Any], Tree]
         def member(varying: Any) -> Tree:
             return function(eqx.combine(varying, shared))
 
-        width = block_width(size, jax.eval_shape(member, take(varying, 0)))
+        width = block_width(size, bytes_of(jax.eval_shape(member, take(varying, 0))))
         if width < _FEWEST_LANES:
             outputs = jax.vmap(member)(varying)
         else:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import equinox as eqx
@@ -75,12 +75,19 @@ class Program:
         """How many members a device runs abreast. In a loop, all would wait for the slowest."""
         if not loops.prefers_sequence():
             return room
-        return 1 if self.iterates else loops.block_width(room, self.result.stored)
+        if self.iterates:
+            return 1
+        # The terms of a product are summed as they are made, and never stored.
+        stored = [e.outvars for e in _equations(self.jaxpr.jaxpr) if e.primitive.name != "mul"]
+        sizes = [
+            loops.bytes_of([v.aval for v in each if hasattr(v.aval, "size")]) for each in stored
+        ]
+        return loops.block_width(room, max(sizes, default=0))
 
     @functools.cached_property
     def iterates(self) -> bool:
         """Whether some members can take far longer than others."""
-        return _has_while(self.jaxpr.jaxpr)
+        return any(e.primitive.name == "while" for e in _equations(self.jaxpr.jaxpr))
 
     def _compile(self, capacity: int) -> Any:
         width = self._width(capacity // self.mesh.size)
@@ -119,7 +126,8 @@ def program_for(fn: Callable, member: Member, chunk_size: int | None) -> tuple[P
     arrays, static = eqx.partition(fn, eqx.is_array)
     types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, jax.typeof(x).dtype), arrays)
     leaves, structure = jax.tree.flatten((static, types))
-    return _cached(tuple(leaves), structure, member, chunk_size, jax.enable_x64.value), arrays
+    program = _cached(tuple(leaves), structure, member, chunk_size, jax.enable_x64.value)
+    return program, jax.device_put(arrays, NamedSharding(program.mesh, PartitionSpec()))
 
 
 @functools.lru_cache(maxsize=16)
@@ -127,9 +135,8 @@ def _cached(leaves: tuple, structure: Any, *rest: Any) -> Program:
     return Program(*jax.tree.unflatten(structure, leaves), *rest)
 
 
-def _has_while(jaxpr: Any) -> bool:
-    return any(
-        equation.primitive.name == "while"
-        or any(map(_has_while, jaxprs_in_params(equation.params)))
-        for equation in jaxpr.eqns
-    )
+def _equations(jaxpr: Any) -> Iterator[Any]:
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in jaxprs_in_params(equation.params):
+            yield from _equations(inner)

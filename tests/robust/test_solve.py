@@ -1,3 +1,5 @@
+import itertools
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -64,6 +66,16 @@ def test_a_wider_search_finds_no_worse_chain(kind, seed):
     assert reference.Adversary(problem, found.policy).wide_search(3.0, 1000) <= found.cost * (
         1 + 1e-3
     )
+
+
+# In 15 and 55 the worst corner keeps the first modes apart. In 97 the polish exposes one.
+@pytest.mark.parametrize("seed", [15, 55, 97])
+def test_with_budget_to_spare_no_corner_of_the_ball_is_worse(seed):
+    problem = family(seed)
+    found = mj.solve_robust(problem, 1000.0)
+    successors = np.reshape(list(itertools.product((0, 1), repeat=14)), (-1, 7, 2))
+    costs, _ = reference.Adversary(problem, found.policy).costs_and_gradients(np.eye(2)[successors])
+    assert_allclose(found.cost, costs.max(), rtol=1e-7)
 
 
 @given(seeds, strategies.sampled_from([1e-6, 0.1, 3.0, 10.0, 1000.0]))
