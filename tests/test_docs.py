@@ -5,7 +5,10 @@ import re
 import runpy
 from pathlib import Path
 
+import jax
+import jax.numpy as jnp
 import matplotlib
+import numpy as np
 import pytest
 
 from tests.cases import marked
@@ -44,7 +47,7 @@ def test_the_readme():
 
 
 @pytest.mark.parametrize(
-    "page", marked(["problems", "robust", "derivatives"], slow=["derivatives"])
+    "page", marked(["problems", "robust", "sweeps", "derivatives"], slow=["derivatives"])
 )
 def test_pages_pass_their_own_assertions(page):
     sources = blocks(f"docs/{page}.md", "python")
@@ -59,3 +62,28 @@ def test_tuning_delta_reaches_the_grids_optimum_with_a_tenth_of_the_solves():
     assert 0 < costs.argmin() < len(costs) - 1
     assert names["tuned_cost"] <= costs.min() * (1 + 1e-5)
     assert len(names["visited"]) <= len(costs) / 10
+
+
+@pytest.mark.slow
+def test_a_tuned_epsilon_beats_both_extremes_and_a_schedule_beats_every_constant():
+    names = run_notebook("tune_epsilon")
+    costs = {name: history[-1] for name, history in names["histories"].items()}
+    grid = [names["cost_and_slope"](np.full(4, x))[0][1][-1] for x in np.linspace(-1, 5, 50)]
+    assert costs["tuned"] < 0.85 * min(costs["small"], costs["large"])
+    assert names["least"] <= costs["schedule"] < min(costs["tuned"], *grid)
+
+
+@pytest.mark.slow
+def test_the_network_learns_the_weights_and_the_corrupt_plant_adds_nothing():
+    names = run_notebook("train_network")
+    assert names["losses"][-1] < names["losses"][0] / 100
+    assert np.abs(names["learnt_log_weights"] - names["true_log_weights"]).mean() < 0.1
+    assert np.flatnonzero(~names["first"].success).tolist() == [5]
+
+    def masked(log_weights):
+        robust = names["design"](names["plants"], log_weights)
+        return jnp.where(robust.polished, robust.cost + robust.nominal_cost, 0).sum()
+
+    slopes = np.asarray(jax.grad(masked)(names["true_log_weights"]))
+    assert slopes[5] == 0
+    assert (np.delete(slopes, 5) > 0).all()
