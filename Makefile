@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo test test-all lint bench notebooks
+.PHONY: demo test test-all lint bench gpu notebooks
 
 demo: $(INSTALLED)
 	$(BIN)/python docs/demo.py demo.png
@@ -22,8 +22,16 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 
 bench: $(INSTALLED)
+	$(BIN)/python -m pip install --quiet --editable '.[bench]'
+	$(BIN)/python -m benchmarks.compare
 	$(BIN)/python -m benchmarks.speed
+	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.reliability
+
+# JAX_PLATFORMS makes a missing GPU an error, and the workers share its memory.
+gpu: $(INSTALLED)
+	$(BIN)/python -m pip install --quiet --editable '.[cuda]'
+	JAX_PLATFORMS=cuda,cpu XLA_PYTHON_CLIENT_PREALLOCATE=false $(MAKE) test bench
 
 notebooks: $(INSTALLED)
 	$(BIN)/python -m pip install --quiet --editable '.[notebooks]'

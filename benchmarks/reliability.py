@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 import mjls_jax as mj
-from benchmarks.speed import row
+from benchmarks.measure import row
 from tests.reference import Adversary
 from tests.systems import family
 

@@ -1,79 +1,40 @@
 """Time each solver through each interface. Run as `python -m benchmarks.speed [section ...]`."""
 
-import sys
-import time
+import functools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 import mjls_jax as mj
+from benchmarks.measure import DELTA, SIZES, members, problems, row, run_sections, seconds, timed
 
-SIZES = {"small": (2, 2, 1, 7), "medium": (3, 4, 2, 50)}
-DELTA = 3.0
-
-
-def seconds(function, *arguments, repeats=3):
-    """The least time of a few calls."""
-    times = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        jax.block_until_ready(function(*arguments))
-        times.append(time.perf_counter() - start)
-    return min(times)
-
-
-def problems(size, count):
-    keys = jax.random.split(jax.random.key(7), count)
-    return jax.vmap(lambda key: mj.random_problem(key, *size))(keys)
-
-
-def members(batch):
-    return [
-        jax.tree.map(lambda leaf, i=i: leaf[i], batch)
-        for i in range(len(jax.tree.leaves(batch)[0]))
-    ]
-
-
-def row(*cells):
-    print(
-        "| " + " | ".join(f"{c:.3g}" if isinstance(c, float) else str(c) for c in cells) + " |",
-        flush=True,
-    )
+# How to call each, and how many problems of each size to time.
+SOLVERS = {
+    "evaluate": (lambda problem, policy, _: mj.evaluate(problem, policy), (256, 64, 16)),
+    "solve": (lambda problem, *_: mj.solve(problem), (256, 64, 16)),
+    "policy_step": (lambda problem, _, noise: mj.policy_step(problem, noise, 1.0), (256, 64, 16)),
+    "worst_case": (lambda problem, policy, _: mj.worst_case(problem, policy, DELTA), (64, 16, 4)),
+    "solve_robust": (lambda problem, *_: mj.solve_robust(problem, DELTA), (64, 8, 2)),
+}
 
 
 def calls():
-    """First call, then the mean over problems that were not tuned to."""
-    solvers = {
-        "evaluate": lambda problem, policy, _: mj.evaluate(problem, policy),
-        "solve": lambda problem, *_: mj.solve(problem),
-        "policy_step": lambda problem, _, noise: mj.policy_step(problem, noise, 1.0),
-        "worst_case": lambda problem, policy, _: mj.worst_case(problem, policy, DELTA),
-        "solve_robust": lambda problem, *_: mj.solve_robust(problem, DELTA),
-    }
-    row("function", "size", "first call, s", "bare, ms", "vmap, ms each")
-    for name, solver in solvers.items():
-        for label, count in (("small", 32), ("medium", 8)):
-            batch = problems(SIZES[label], count)
+    row("function", "size", "first call, s", "bare, ms", "median, ms", "vmap, ms", "sweep, ms")
+    for name, (solver, counts) in SOLVERS.items():
+        for (label, size), count in zip(SIZES.items(), counts, strict=True):
+            batch = problems(size, count)
             inputs = (batch, jax.vmap(mj.solve)(batch).policy, jax.vmap(mj.Policy.gaussian)(batch))
-            each = members(inputs)
+            each, repeats = members(inputs), 1 if name == "solve_robust" else 3
             jax.clear_caches()
-            first = seconds(solver, *each[0], repeats=1)
-            bare = np.mean([seconds(solver, *x, repeats=2) for x in each])
-            compiled = jax.jit(jax.vmap(solver)).lower(*inputs).compile()
-            mapped = seconds(compiled, *inputs, repeats=2) / count
-            row(name, label, first, 1e3 * bare, 1e3 * mapped)
-
-
-def horizons():
-    row("horizon", "compile solve_robust, s", "solve, ms")
-    for horizon in (10, 10_000):
-        problem = mj.examples.failing_actuator(horizon)
-        jax.clear_caches()
-        compile_time = seconds(
-            lambda p: jax.jit(mj.solve_robust).lower(p, DELTA).compile(), problem, repeats=1
-        )
-        row(horizon, compile_time, 1e3 * seconds(mj.solve, problem))
+            first, _ = timed(solver, *each[0])
+            bare = 1e3 * np.array([seconds(solver, *x, repeats=repeats) for x in each])
+            mapped = functools.partial(jax.jit(jax.vmap(solver)).lower(*inputs).compile(), *inputs)
+            sweep = functools.partial(mj.sweep, lambda x, f=solver: f(*x), progress=False)
+            sweep(jax.tree.map(lambda leaf: leaf[:1], inputs))
+            batched = [mapped, functools.partial(sweep, inputs)]
+            shares = [1e3 * seconds(call, repeats=repeats) / count for call in batched]
+            row(name, label, first, bare.mean(), np.median(bare), *shares)
 
 
 def gradients():
@@ -85,24 +46,17 @@ def gradients():
     def policy_loss(problem, delta, max_steps):
         return jnp.sum(mj.solve_robust(problem, delta, max_steps=max_steps).policy.gain ** 2)
 
-    row(
-        "loss",
-        "compile, s",
-        "ratio of total times",
-        "worst ratio",
-        "working memory, MB",
-    )
-    each = members(problems(SIZES["small"], 32))
-    base = np.array([seconds(mj.solve_robust, problem, DELTA) for problem in each])
+    row("loss", "first call, s", "ratio of totals", "median ratio", "worst", "working memory, MB")
+    each = members(problems(SIZES["small"], 64))
     for loss in (cost, policy_loss):
         jax.clear_caches()
-        start = time.perf_counter()
-        derive = jax.jit(jax.value_and_grad(loss, (0, 1))).lower(each[0], DELTA, 2000).compile()
-        first = time.perf_counter() - start
+        traced = jax.jit(jax.value_and_grad(loss, (0, 1)))
+        first, derive = timed(lambda f=traced: f.lower(each[0], DELTA, 2000).compile())
         times = np.array([seconds(derive, problem, DELTA, 2000) for problem in each])
+        base = np.array([seconds(mj.solve_robust, problem, DELTA) for problem in each])
         # max_steps is data, so this one program and its memory serve every value.
-        memory = derive.memory_analysis().temp_size_in_bytes / 1e6
-        row(loss.__name__, first, times.sum() / base.sum(), (times / base).max(), memory)
+        memory, ratios = derive.memory_analysis().temp_size_in_bytes / 1e6, times / base
+        row(loss.__name__, first, times.sum() / base.sum(), np.median(ratios), ratios.max(), memory)
 
 
 def warm_starts():
@@ -122,8 +76,4 @@ def warm_starts():
 
 
 if __name__ == "__main__":
-    jax.config.update("jax_enable_x64", True)
-    for section in (calls, horizons, gradients, warm_starts):
-        if section.__name__ in sys.argv[1:] or len(sys.argv) == 1:
-            print(f"\n{section.__name__}, on {jax.devices()[0].device_kind}")
-            section()
+    run_sections(calls, gradients, warm_starts)
