@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from mjls_jax.numerics.kernels import Scalar
+from mjls_jax.numerics.kernels import Scalar, epsilon_of
 from mjls_jax.numerics.loops import descending, map_where, put, ranks, repeat
 from mjls_jax.passes.backward import policy_values, total_cost
 from mjls_jax.passes.system import Chain, Gain, System, close
@@ -43,7 +43,7 @@ def bundle_near(ball: Ball, chains: Float[Array, "slots T Z Z"], weights: Weight
 
 
 def join(
-    bundle: Bundle, peaks: Peak, wanted: Bool[Array, " slots"]
+    bundle: Bundle, costs: Float[Array, " slots"], peaks: Peak, wanted: Bool[Array, " slots"]
 ) -> tuple[Bundle, Int[Array, " slots"]]:
     """Put the highest wanted peaks in the idlest slots, and say where each went.
 
@@ -51,7 +51,13 @@ def join(
     would forget the chains that are about to matter again.
     """
     slots = len(wanted)
-    wanted &= jnp.isfinite(peaks.cost)
+    # Chains that differ only in rows that they never reach are copies, and cost exactly the same.
+    others = jnp.concatenate([jnp.where(bundle.live, costs, -jnp.inf), peaks.cost])
+    same = jnp.abs(others[None] - peaks.cost[:, None]) <= 2 * epsilon_of(costs) * jnp.abs(
+        peaks.cost[:, None]
+    )
+    copies = jnp.any(same & jnp.tri(slots, 2 * slots, slots - 1, dtype=bool), axis=-1)
+    wanted &= jnp.isfinite(peaks.cost) & ~copies
     rank = ranks(jnp.where(wanted, peaks.cost, -jnp.inf))
     idleness = jnp.where(bundle.live, bundle.idle, 2**30) - (bundle.weights > 0)
     places = descending(idleness)[rank]

@@ -27,7 +27,8 @@ _PATIENCE = 150  # steps without a new least decrement, after which the descent 
 class Descent(NamedTuple):
     gain: Gain
     bundle: Bundle
-    cost: Scalar  # the highest over the bundle
+    costs: Float[Array, " slots"]  # of the chains, as last worked out
+    cost: Scalar  # the highest
     status: Int[Array, ""]
     steps: Int[Array, ""]
 
@@ -64,7 +65,7 @@ def descend(
     fine = jnp.maximum(tol * 1e-3, 100 * epsilon_of(tol))
 
     def step(state: _State) -> _State:
-        gain, bundle, _, _, steps = state.descent
+        gain, bundle, *_, steps = state.descent
         loop, retry, damping = close(system.stages, gain), state.retry, state.damping
         cuts = map_where(
             lambda chain: cut_at(system, gain, loop, chain)[0],
@@ -86,7 +87,7 @@ def descend(
         peaks = _climb(system, ball, gain + plan.step, bundle, ascent_tol)
         gained = cost - jnp.maximum(costs.max(), peaks.cost.max())
         # An ascent that stopped at its start shows nothing that the bundle lacks.
-        bundle, places = join(bundle, peaks, peaks.steps > 1)
+        bundle, places = join(bundle, costs, peaks, peaks.steps > 1)
         trial = _Trial(plan.step, put(costs, places, peaks.cost), promised)
 
         error = jnp.maximum(decrement, -gained)
@@ -104,7 +105,7 @@ def descend(
         status = jnp.where(converged, 0, jnp.where(stalled, int(Status.STALLED), running))
         gain, cost = select(accepted, (gain + plan.step, cost - gained), (gain, cost))
         stale = put(accepted & bundle.live, places, jnp.bool_(True))
-        descent = Descent(gain, bundle, cost, status, steps + 1)
+        descent = Descent(gain, bundle, cuts.cost, cost, status, steps + 1)
         return _State(descent, cuts, stale, trial, retry, damping, least, extra)
 
     def unfinished(state: _State) -> Bool[Array, ""]:
@@ -113,7 +114,7 @@ def descend(
     infinity, zero = jnp.full_like(tol, jnp.inf), jnp.int32(0)
     no_cut, _ = zeros_for(cut_at, system, gain, close(system.stages, gain), ball.nominal)
     state = _State(
-        descent=Descent(gain, bundle, -infinity, running, zero),
+        descent=Descent(gain, bundle, bundle.weights, -infinity, running, zero),
         cuts=repeat(no_cut, len(bundle.live)),
         stale=bundle.live,
         trial=_Trial(gain, bundle.weights, tol),

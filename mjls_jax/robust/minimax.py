@@ -77,12 +77,12 @@ def minimax(
         )
         cost, record = peaks.cost[0], state.best.peaks.cost[0]
         confirmed = converged & (cost <= descent.cost + margin)
+        near_top = jnp.minimum(descent.cost, cost) - 0.1 * (cost - lower.cost)
+        bundle, _ = join(bundle, descent.costs, peaks, peaks.cost >= near_top)
         best = select(
             confirmed | (cost <= record), Candidate(gain, peaks, bundle, confirmed), state.best
         )
 
-        near_top = jnp.minimum(descent.cost, cost) - 0.1 * (cost - lower.cost)
-        bundle, _ = join(bundle, peaks, peaks.cost >= near_top)
         stuck = (descent.status == int(Status.STALLED)) & (cost >= record - margin)
         over = confirmed | stuck | last_chance | (cost == jnp.inf)
         rival = costs_of(system, nominal, bundle.chains, bundle.live & over).max()

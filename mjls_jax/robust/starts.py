@@ -34,7 +34,8 @@ def draw_start(
     steps = jnp.arange(horizon, dtype=dtype)
     kind, width, place, rank, drift, change = (number.astype(dtype) * _STRIDES.astype(dtype)) % 1
     # Where peaks abound, the highest often keeps the first modes on paths that never meet.
-    apart = (number % DRAWS_PER_SEARCH >= _FIRST_APART) & ((number % 6 == 0) | (number % 12 == 1))
+    late = number % DRAWS_PER_SEARCH >= _FIRST_APART
+    apart = late & ((number % 6 == 0) | (number % 12 == 1))
     kind = jnp.where(apart, 0, kind)
     wild = _wild_chain(jax.random.fold_in(key, number), nominal, kind, apart)
 
@@ -59,6 +60,10 @@ def draw_start(
     )
     altered = jnp.where(shift == 0, window(first, jnp.ceil(3 * width)), lead_in)
     varied = jnp.where(altered, wild, moved)
+    # So is the opening of one attack with the ending of another.
+    other = peaks[promising[(change * count.astype(dtype)).astype(jnp.int32)]]
+    crossed = jnp.where(window(jnp.ceil((horizon - 1) * width), first + horizon), other, peak)
+    varied = jnp.where(late & (number % 4 == 3), crossed, varied)
     return jnp.where((number % 2 == 0) | (count == 0), fresh, varied)
 
 
