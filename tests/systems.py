@@ -63,3 +63,9 @@ def family(seed, kind="plain", modes=2, states=2, actions=1, horizon=7):
         first = np.append(np.ones(modes - 1), 0) / (modes - 1)
     initial = mj.Initial(2 * rng.normal(size=states), cov, first)
     return mj.Problem(mj.Dynamics(A, B, offset, noise), chain, mj.Cost(1.0, 0.1), initial, horizon)
+
+
+def mixture(seed, count=6, states=2):
+    rng = np.random.default_rng(seed)
+    weights, means = rng.dirichlet(np.ones(count)), 2 * rng.normal(size=(count, states))
+    return mj.mixtures.Mixture(weights, means, covariances(rng, count, states))

@@ -1,26 +1,36 @@
 """Policy improvement under a limit on the KL from the old policy (Eich 2021, chapter 2)."""
 
 import functools
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from mjls_jax.model.options import Limits, read_dual, read_limits, read_number, read_schedule
-from mjls_jax.model.parts import Numbers
+from mjls_jax.model.options import (
+    Function,
+    Limits,
+    read_dual,
+    read_function,
+    read_limits,
+    read_number,
+    read_schedule,
+)
 from mjls_jax.model.policy import Policy
-from mjls_jax.model.problem import Problem, require_type
-from mjls_jax.model.values import EXPLORATORY, NON_NEGATIVE, is_traced
+from mjls_jax.model.problem import Problem
+from mjls_jax.model.values import EXPLORATORY, NON_NEGATIVE, Numbers, is_traced, require_type
 from mjls_jax.numerics import kernels
 from mjls_jax.numerics.dual import DualRoot, Optimiser, default_steps, solve_dual, with_derivatives
+from mjls_jax.numerics.gaussian import narrowing
+from mjls_jax.numerics.implicit import smooth_only_if
 from mjls_jax.numerics.kernels import inner, matmul, sandwich
 from mjls_jax.numerics.loops import run_search
 from mjls_jax.numerics.solver import solver
 from mjls_jax.numerics.status import Result, Status, first_fault, overflow_in, unless, worst_of
 from mjls_jax.passes.backward import action_terms, backward_pass
-from mjls_jax.passes.forward import forward_pass, step_costs
+from mjls_jax.passes.forward import forward_pass, second_moments, step_costs
 from mjls_jax.passes.system import (
     Chain,
     ClosedLoop,
@@ -31,6 +41,8 @@ from mjls_jax.passes.system import (
     close,
     lift_gain,
 )
+
+Forward = Callable[[Policy], Any] | None
 
 
 class PolicyStep(Result):
@@ -77,6 +89,7 @@ def policy_step(
     epsilon: Numbers,
     dual: Optimiser = None,
     *,
+    forward: Callable[[Problem, Policy], Any] | None = None,
     tol: float | None = None,
     max_steps: int | None = None,
 ) -> PolicyStep:
@@ -89,14 +102,16 @@ def policy_step(
         policy: the centre of the step. Its `cov` must be positive definite.
         epsilon: the KL to spend. Some is left only if the cost cannot fall any further.
         dual: an optax optimiser for the multiplier α, in place of Newton's method.
+        forward: another forward pass, under whose states the KL is measured: a function of a
+            problem and a policy whose result has `moments`, such as
+            `functools.partial(mixtures.forecast, components=4, alpha=10.0)`. `cost` stays exact.
         tol: the fraction of `epsilon` that may go unspent; 1e-12, or 1e-5 in float32.
         max_steps: the most steps on α; 100, or 5000 for an optimiser.
     """
     require_exploratory(problem, policy)
     limits = read_limits(tol, default_steps(dual) if max_steps is None else max_steps)
-    return _policy_step(
-        problem, policy, read_number("epsilon", epsilon), limits, dual=read_dual(dual)
-    )
+    epsilon, other = read_number("epsilon", epsilon), read_function("forward", forward)
+    return _policy_step(problem, policy, epsilon, limits, other, dual=read_dual(dual))
 
 
 def guided_search(
@@ -106,6 +121,7 @@ def guided_search(
     iterations: int,
     dual: Optimiser = None,
     *,
+    forward: Callable[[Problem, Policy], Any] | None = None,
     tol: float | None = None,
     max_steps: int | None = None,
 ) -> GuidedSearch:
@@ -117,16 +133,22 @@ def guided_search(
     """
     require_exploratory(problem, policy)
     limits = read_limits(tol, default_steps(dual) if max_steps is None else max_steps)
-    schedule = read_schedule(epsilon, iterations)
-    return _guided_search(problem, policy, schedule, limits, dual=read_dual(dual))
+    schedule, other = read_schedule(epsilon, iterations), read_function("forward", forward)
+    return _guided_search(problem, policy, schedule, limits, other, dual=read_dual(dual))
 
 
 @solver("dual", abreast=True)
 def _policy_step(
-    problem: Problem, policy: Policy, epsilon: Array, limits: Limits, dual: Optimiser
+    problem: Problem,
+    policy: Policy,
+    epsilon: Array,
+    limits: Limits,
+    forward: Function | None,
+    dual: Optimiser,
 ) -> PolicyStep:
     system, centre, status = admit_centre(problem, policy, epsilon)
-    moved, step = limited_step(system, system.chain, centre, epsilon, limits, dual)
+    states = forward and functools.partial(forward, problem)
+    moved, step = limited_step(system, system.chain, centre, epsilon, limits, dual, states)
     return PolicyStep(
         status=first_fault(status, step.status),
         steps=step.steps,
@@ -139,10 +161,18 @@ def _policy_step(
 
 @solver("dual", abreast=True)
 def _guided_search(
-    problem: Problem, policy: Policy, schedule: Array, limits: Limits, dual: Optimiser
+    problem: Problem,
+    policy: Policy,
+    schedule: Array,
+    limits: Limits,
+    forward: Function | None,
+    dual: Optimiser,
 ) -> GuidedSearch:
     system, centre, status = admit_centre(problem, policy, schedule)
-    iterate = functools.partial(limited_step, system, system.chain, limits=limits, dual=dual)
+    states = forward and functools.partial(forward, problem)
+    iterate = functools.partial(
+        limited_step, system, system.chain, limits=limits, dual=dual, forward=states
+    )
     moved, steps = lax.scan(iterate, centre, schedule)
     return GuidedSearch(
         status=first_fault(status, worst_of(steps.status)),
@@ -183,14 +213,20 @@ def admit_centre(
 
 
 def limited_step(
-    system: System, chain: Chain, centre: Gaussian, epsilon: Array, limits: Limits, dual: Optimiser
+    system: System,
+    chain: Chain,
+    centre: Gaussian,
+    epsilon: Array,
+    limits: Limits,
+    dual: Optimiser,
+    forward: Forward = None,
 ) -> tuple[Gaussian, Step]:
     """The best policy against the chain, within an expected KL of epsilon from the centre."""
     epsilon = epsilon.astype(chain.dtype)
     tol = limits.tolerance(chain, double=1e-12, single=1e-5)
 
     def spent(beta: Array) -> Array:
-        return _soft_optimum(system, chain, centre, beta)[2]
+        return _soft_optimum(system, chain, centre, beta, forward)[2]
 
     def search() -> DualRoot:
         scale = _cost_of_one_step(system)
@@ -207,15 +243,22 @@ def limited_step(
         )
 
     root = with_derivatives(run_search(search), spent, epsilon)
-    moved, cost, kl = _soft_optimum(system, chain, centre, root.beta)
-    status = first_fault(overflow_in(cost, kl, moved), unless(root.converged, Status.MAX_STEPS))
+    if forward is not None:
+        # Where its merges change, the KL jumps. A search that ends on a jump has found no root.
+        kl = run_search(lambda: spent(root.beta))
+        found = root.slack | (kl >= epsilon * (1 - jnp.sqrt(tol)))
+        root = root._replace(beta=smooth_only_if(found, root.beta))
+    moved, cost, kl, status = _soft_optimum(system, chain, centre, root.beta, forward)
+    status = first_fault(
+        status, overflow_in(cost, kl, moved), unless(root.converged, Status.MAX_STEPS)
+    )
     return moved, Step(cost, kl, root.alpha, status, root.steps)
 
 
 def _soft_optimum(
-    system: System, chain: Chain, centre: Gaussian, beta: Array
-) -> tuple[Gaussian, Array, Array]:
-    """The policy that minimises cost + KL/β, with its cost and its KL.
+    system: System, chain: Chain, centre: Gaussian, beta: Array, forward: Forward
+) -> tuple[Gaussian, Array, Array, Array]:
+    """The policy that minimises cost + KL/β, its cost, its KL and the forward pass's status.
 
     Working in the centre's whitened actions leaves only positive terms, none of size 1/β.
     """
@@ -237,12 +280,13 @@ def _soft_optimum(
     moved = Gaussian(gain, matmul(centre.root, shrink.mT))
     loop = close(system.stages, gain, moved.cov)
     flow = forward_pass(system, chain, loop)
+    visits, status = flow.before, jnp.int32(0)
+    if forward is not None:
+        other = forward(as_policy(system, gain, moved.cov))
+        visits, status = second_moments(system, other.moments)[:-1], other.status
 
-    log_variances = 2 * jnp.log(kernels.diagonal(shrink))
-    narrowing = jnp.sum(jnp.expm1(log_variances) - log_variances, axis=-1)
-    narrowing += inner(jnp.tril(shrink, -1), shrink)
-    kl = inner(matmul(shift, flow.before), shift) + flow.before[..., -1, -1] * narrowing
-    return moved, step_costs(system, loop, flow).sum(), kl.sum() / 2
+    kl = inner(matmul(shift, visits), shift) + visits[..., -1, -1] * narrowing(shrink)
+    return moved, step_costs(system, loop, flow).sum(), kl.sum() / 2, status
 
 
 def _cost_of_one_step(system: System) -> Float[Array, ""]:

@@ -7,8 +7,9 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from mjls_jax.model.policy import Policy
-from mjls_jax.model.problem import Problem, require_type
+from mjls_jax.model.problem import Problem
 from mjls_jax.model.quadratic import Quadratic
+from mjls_jax.model.values import require_type
 from mjls_jax.numerics import kernels
 from mjls_jax.numerics.solver import solver
 from mjls_jax.numerics.status import Result, Status, first_fault, overflow_in, unless

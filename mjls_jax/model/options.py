@@ -1,15 +1,17 @@
 """Checks on a solver's other arguments."""
 
+import functools
 from typing import Any, NamedTuple
 
+import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 from jaxtyping import Array, Float, Int
 
 from mjls_jax.model.layout import Layout, refuse_oversize
-from mjls_jax.model.parts import Numbers
-from mjls_jax.model.values import NON_NEGATIVE, is_traced, whole_number
+from mjls_jax.model.values import NON_NEGATIVE, POSITIVE, Numbers, is_traced, whole_number
 from mjls_jax.numerics.dual import Optimiser
 from mjls_jax.numerics.kernels import epsilon_of
 
@@ -29,9 +31,46 @@ class Limits(NamedTuple):
         return jnp.maximum(self.tol.astype(like.dtype), 8 * epsilon_of(like))
 
 
+class Function(eqx.Module):
+    """A user's function as a solver's argument. The floats and arrays that it holds are data."""
+
+    numbers: list
+    rest: Any = eqx.field(static=True)
+
+    def __call__(self, *arguments: Any) -> Any:
+        structure, others = self.rest
+        leaves = [a if b is None else b for a, b in zip(others, self.numbers, strict=True)]
+        return jax.tree.unflatten(structure, leaves)(*arguments)
+
+
+def read_function(name: str, function: Any) -> Function | None:
+    """A `functools.partial` or an Equinox module compiles once, whatever floats it holds."""
+    if function is None:
+        return None
+    if not callable(function):
+        raise TypeError(f"{name} must be a function, but is {function!r:.60}.")
+    if isinstance(function, functools.partial):
+        function = jax.tree_util.Partial(function.func, *function.args, **function.keywords)
+    leaves, structure = jax.tree.flatten(function)
+    is_data = [isinstance(x, float | jax.Array | np.ndarray | np.floating) for x in leaves]
+    numbers, others = eqx.partition(leaves, is_data)
+    return Function(numbers, (structure, tuple(others)))
+
+
 def read_number(name: str, value: Numbers) -> Float[Array, ""]:
     """One non-negative number."""
     return _NUMBER.read(name, value, {})
+
+
+def read_alpha(alpha: Numbers) -> Float[Array, ""]:
+    return Layout((), (), POSITIVE).read("alpha", alpha, {})
+
+
+def read_sign(optimistic: Any) -> Int[Array, ""]:
+    """Which way a tilt leans: 1 towards high costs, or −1."""
+    if not is_traced(optimistic) and np.asarray(optimistic).tolist() not in (True, False):
+        raise ValueError(f"optimistic must be True or False, but is {optimistic!r}.")
+    return np.int8(1) - np.int8(2) * optimistic
 
 
 def read_count(name: str, value: Any) -> Int[Array, ""]:

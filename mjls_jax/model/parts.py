@@ -1,6 +1,7 @@
 """The parts of a problem: its dynamics, its cost and where it starts."""
 
-from typing import Any, Self
+from collections.abc import Sequence
+from typing import Self
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -8,16 +9,23 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from mjls_jax.model.layout import Part, Sizes, laid_out
-from mjls_jax.model.values import COVARIANCE, PROBABILITIES, WEIGHT, real_array
-
-Numbers = Any  # a number, nested lists of numbers, or an array
+from mjls_jax.model.mixture import Mixture
+from mjls_jax.model.values import (
+    COVARIANCE,
+    PROBABILITIES,
+    WEIGHT,
+    Numbers,
+    is_traced,
+    real_array,
+    require_type,
+)
 
 
 class Dynamics(Part):
     """s' = A s + B a + offset + N(0, noise), with the terms of the current mode.
 
     Each term may vary by mode, or by time and mode. With more than one mode, `A` and `B` need
-    a mode axis. A scalar `noise` is that multiple of the identity.
+    a mode axis. A scalar `noise` is that multiple of the identity, and `B=0` means no actions.
     """
 
     A: Float[Array, "#T #Z n n"] = laid_out("T Z", "n n")
@@ -29,7 +37,9 @@ class Dynamics(Part):
         self.A = self._read("A", A)
         self.B = self._read("B", B, **({"n": self.A.shape[-1]} if self.A.ndim else {}))
         if self.B.ndim == 0 and self.num_states > 1:
-            raise ValueError(f"B is a scalar, but must be [n, m] with n = {self.num_states}.")
+            if is_traced(B) or B != 0:
+                raise ValueError(f"B is a scalar, but must be [n, m] with n = {self.num_states}.")
+            self.B = jnp.zeros((1, self.num_states, 1), self.B.dtype)
         self.offset = self._read("offset", offset, n=self.num_states)
         self.noise = self._read("noise", noise, n=self.num_states)
 
@@ -116,6 +126,27 @@ class Initial(Part):
             )
         # The uniform default waits as None until a problem says how many modes there are.
         self.modes = None if modes is None else self._read("modes", modes)  # type: ignore[assignment]
+
+    @classmethod
+    def from_mixture(
+        cls, mixture: Mixture | Sequence[Mixture], modes: Numbers | None = None
+    ) -> "Initial":
+        """The moments of a mixture, or of one for each mode, which are all that costs depend on.
+
+        If the mixtures hold joint weights, as a forecast's do, those give the default `modes`.
+        """
+        if not isinstance(mixture, list | tuple):
+            require_type("mixture", mixture, Mixture)
+            assert isinstance(mixture, Mixture)
+            mean, cov, totals = mixture.mean, mixture.cov, mixture.weights.sum(-1)
+        else:
+            for index, one in enumerate(mixture):
+                require_type(f"mixture[{index}]", one, Mixture)
+            mean, cov = [one.mean for one in mixture], [one.cov for one in mixture]  # type: ignore[assignment]
+            totals = jnp.array([one.weights.sum() for one in mixture])
+        if modes is None and totals.size > 1:
+            modes = totals / totals.sum()
+        return cls(mean, cov, modes)
 
     def expanded(self, sizes: Sizes) -> Self:
         if self.modes is not None:

@@ -9,9 +9,8 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from mjls_jax.model.indices import in_range, read_index
 from mjls_jax.model.layout import Part, Sizes, laid_out
 from mjls_jax.model.options import read_number
-from mjls_jax.model.parts import Numbers
-from mjls_jax.model.problem import Problem, require_type
-from mjls_jax.model.values import COVARIANCE, real_array
+from mjls_jax.model.problem import Problem
+from mjls_jax.model.values import COVARIANCE, Numbers, real_array, require_type
 from mjls_jax.numerics.kernels import matvec, square_root
 from mjls_jax.numerics.status import Status, unless
 

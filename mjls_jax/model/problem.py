@@ -11,8 +11,8 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from mjls_jax.model.layout import Layout, Sizes, refuse_oversize
-from mjls_jax.model.parts import Cost, Dynamics, Initial, Numbers
-from mjls_jax.model.values import DISCOUNT, PROBABILITIES, whole_number
+from mjls_jax.model.parts import Cost, Dynamics, Initial
+from mjls_jax.model.values import DISCOUNT, PROBABILITIES, Numbers, require_type, whole_number
 from mjls_jax.numerics.status import Status, first_fault, unless
 
 Tree = TypeVar("Tree")
@@ -21,15 +21,22 @@ CHAIN = Layout(("T",), ("Z", "Z"), PROBABILITIES, takes_scalar=False)
 _DISCOUNT = Layout((), (), DISCOUNT)
 
 
-def require_type(name: str, value: Any, kind: type) -> None:
-    if not isinstance(value, kind):
-        raise TypeError(f"{name} must be a {kind.__name__}, but is a {type(value).__name__}.")
-
-
 def read_chain(name: str, chain: Numbers) -> Array:
     """A checked `[Z, Z]` or `[T, Z, Z]` chain. The number 1 is the chain of one mode."""
     is_scalar = np.isscalar(chain) or getattr(chain, "shape", None) == ()
     return CHAIN.read(name, [[chain]] if is_scalar else chain, {})
+
+
+def admit_model(
+    dynamics: Dynamics, chain: Array, sizes: Sizes
+) -> tuple[Dynamics, Float[Array, "#T Z Z"], Int[Array, ""]]:
+    """Both at full rank and normalised, and a status that says whether they are valid."""
+    dynamics, chain = dynamics.expanded(sizes), CHAIN.expand("chain", chain, sizes)
+    status = first_fault(
+        unless(dynamics.is_valid(), Status.INVALID_DYNAMICS),
+        unless(PROBABILITIES.holds(chain), Status.INVALID_CHAIN),
+    )
+    return dynamics.normalised(), PROBABILITIES.normalise(chain), status
 
 
 class Problem(eqx.Module):
@@ -108,11 +115,10 @@ class Problem(eqx.Module):
             )
         dtype = jnp.result_type(float, *jax.tree.leaves(self))
         given, sizes = jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype), self), self.sizes
-        dynamics, cost = given.dynamics.expanded(sizes), given.cost.expanded(sizes)
-        chain, initial = CHAIN.expand("chain", given.chain, sizes), given.initial.expanded(sizes)
+        dynamics, chain, status = admit_model(given.dynamics, given.chain, sizes)
+        cost, initial = given.cost.expanded(sizes), given.initial.expanded(sizes)
         status = first_fault(
-            unless(dynamics.is_valid(), Status.INVALID_DYNAMICS),
-            unless(PROBABILITIES.holds(chain), Status.INVALID_CHAIN),
+            status,
             unless(cost.is_valid(), Status.INVALID_COST),
             unless(initial.is_valid(), Status.INVALID_INITIAL),
             unless(DISCOUNT.holds(given.discount), Status.INVALID_DISCOUNT),
@@ -120,12 +126,7 @@ class Problem(eqx.Module):
         clean = eqx.tree_at(
             lambda problem: (problem.dynamics, problem.chain, problem.cost, problem.initial),
             given,
-            (
-                dynamics.normalised(),
-                PROBABILITIES.normalise(chain),
-                cost.normalised(),
-                initial.normalised(),
-            ),
+            (dynamics, chain, cost.normalised(), initial.normalised()),
         )
         return clean, status
 

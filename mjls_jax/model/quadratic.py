@@ -5,9 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from mjls_jax.model.parts import Numbers
-from mjls_jax.model.values import FINITE, checked, real_array
-from mjls_jax.numerics.kernels import matvec
+from mjls_jax.model.values import FINITE, Numbers, checked, real_array
+from mjls_jax.numerics.kernels import inner, matvec, symmetrise
 
 
 class Quadratic(eqx.Module):
@@ -46,3 +45,15 @@ class Quadratic(eqx.Module):
         state, vector = jnp.broadcast_arrays(state, self.vector)
         varying = jnp.sum(state * (matvec(self.matrix, state) + vector), axis=-1)
         return varying + jnp.broadcast_to(self.constant, varying.shape)
+
+    def slope(self, state: Float[Array, "... n"]) -> Float[Array, "... n"]:
+        """The gradient at a state."""
+        return jnp.add(
+            *jnp.broadcast_arrays(2 * matvec(symmetrise(self.matrix), state), self.vector)
+        )
+
+    def expectation(
+        self, mean: Float[Array, "... n"], cov: Float[Array, "... n n"]
+    ) -> Float[Array, "..."]:
+        """The expected value, for a state with these moments."""
+        return self(mean) + inner(*jnp.broadcast_arrays(self.matrix, cov))

@@ -13,7 +13,9 @@ import numpy as np
 from jaxtyping import Array, Bool
 
 from mjls_jax.numerics.kernels import is_definite
+from mjls_jax.numerics.lanes import Tree
 
+Numbers = Any  # a number, nested lists of numbers, or an array
 AnyArray = Any  # NumPy's or JAX's, whichever the rule was given
 
 _ASYMMETRY = 1e-4  # relative to the diagonal, so that units do not matter
@@ -48,6 +50,19 @@ def is_traced(value: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
 
 
+def require_type(name: str, value: Any, kind: type) -> None:
+    if not isinstance(value, kind):
+        raise TypeError(f"{name} must be a {kind.__name__}, but is a {type(value).__name__}.")
+
+
+def unchecked(kind: type[Tree], **fields: Any) -> Tree:
+    """A module with these fields, past its constructor, as JAX rebuilds one from its leaves."""
+    module = object.__new__(kind)
+    for name, value in fields.items():
+        object.__setattr__(module, name, value)
+    return module
+
+
 def real_array(name: str, value: Any) -> AnyArray:
     """The value as a NumPy array, or as a JAX array if it is traced."""
     try:
@@ -73,9 +88,10 @@ def checked(name: str, array: AnyArray, rule: Rule) -> AnyArray:
     # Judge as strictly as the input's own precision allows, and never less than solvers will.
     array = array if array.dtype == dtype else array.astype(np.float64)
     rule.enforce(name, array)
-    if np.abs(array).max() > np.finfo(dtype).max:
+    largest = np.abs(array).max(where=np.isfinite(array), initial=0)
+    if largest > np.finfo(dtype).max:
         raise ValueError(
-            f"{name} reaches {np.abs(array).max():.3g}, which overflows {dtype}. Rescale it, or "
+            f"{name} reaches {largest:.3g}, which overflows {dtype}. Rescale it, or "
             "enable jax_enable_x64."
         )
     return np.array(rule.normalise(array), dtype)
@@ -191,6 +207,8 @@ _NOT_A_REWARD = Test(
 
 FINITE = Rule((_FINITE,))
 NON_NEGATIVE = Rule((_FINITE, _entry_must("not be negative", lambda x: x >= 0)))
+POSITIVE = Rule((_entry_must("be positive", lambda x: x > 0),))
+MEASURED = Rule((_entry_must("be finite, or NaN if missing", lambda x: ~_namespace(x).isinf(x)),))
 DISCOUNT = Rule((_entry_must("lie in (0, 1]", lambda x: (x > 0) & (x <= 1)),))
 COVARIANCE = Rule((_FINITE, _SYMMETRIC, _SEMIDEFINITE), _symmetrised)
 EXPLORATORY = Rule((_DEFINITE,))
@@ -203,4 +221,10 @@ PROBABILITIES = Rule(
         Test(_sums_to_one, _wrong_sum),
     ),
     _renormalised,
+)
+SHARES = Rule(  # part of a law, such as one mode's
+    (
+        *PROBABILITIES.tests[:2],
+        Test(lambda x: _sums_to_one(x) | (x.sum(-1) < 1), _wrong_sum),
+    )
 )

@@ -44,3 +44,17 @@ def tilt(nominal: Law, exponents: Law) -> tuple[Law, Float[Array, "..."]]:
     total = weights.sum(-1, keepdims=True)
     law = weights / total
     return law, _kl_terms(law, nominal, exponents - jnp.log(total)).sum(-1)
+
+
+def log_or_minus_infinity(law: Law) -> Law:
+    """The log, whose derivative is 0 where the probability is."""
+    return jnp.where(law <= 0, -jnp.inf, jnp.log(jnp.where(law <= 0, 1, law)))
+
+
+def log_normalise(log_weights: Law) -> tuple[Law, Float[Array, "..."]]:
+    """Log probabilities and the log of the total. If no weight is positive, all are −∞."""
+    top = lax.stop_gradient(log_weights.max(-1, keepdims=True))
+    empty = jnp.isneginf(top)
+    shifted = log_weights - jnp.where(empty, 0, top)
+    log_sum = jnp.log(jnp.where(empty, 1, jnp.exp(shifted).sum(-1, keepdims=True)))
+    return shifted - log_sum, (top + log_sum)[..., 0]

@@ -107,6 +107,11 @@ def stationary_value(
     return follow(lax.stop_gradient(value), parameters, solution, jnp.asarray(exact))
 
 
+def smooth_only_if(smooth: Bool[Array, ""], value: Array) -> Array:
+    """The value. Unless it is `smooth`, any derivative that is used is NaN."""
+    return stationary_value(value, lambda value, _: value, value, None, smooth)
+
+
 def slope_of(function: Callable[[Any], Array], tree: Any, tangents: Any) -> Array:
     moved, point, direction = perturbed(tree, tangents)
     return jax.jvp(lambda point: function(moved(point)), (point,), (direction,))[1]

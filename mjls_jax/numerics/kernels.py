@@ -167,6 +167,11 @@ def solve_definite(
     return matmul(w.mT, matmul(w, b))
 
 
+def log_det(a: Float[Array, "... n n"]) -> Float[Array, "..."]:
+    """Not finite unless `a` is positive definite."""
+    return -2 * jnp.log(diagonal(whitener(a))).sum(-1)
+
+
 def is_definite(a: Float[Array, "... n n"]) -> Bool[Array, "..."]:
     if a.shape[-1] == 1:
         return ((a > 0) & (a < jnp.inf))[..., 0, 0]

@@ -25,6 +25,7 @@ class Status(enum.IntEnum):
     OVERFLOW = 10
     UNBOUNDED = 11
     SINGULAR = 12
+    NO_TILT = 13
     INVALID_DYNAMICS = 20
     INVALID_CHAIN = 21
     INVALID_COST = 22
@@ -34,6 +35,9 @@ class Status(enum.IntEnum):
     DETERMINISTIC_POLICY = 26
     INVALID_BUDGET = 27
     INVALID_MODES = 28
+    INVALID_MIXTURE = 29
+    INVALID_SENSOR = 30
+    INVALID_DATA = 31
 
     @property
     def message(self) -> str:
@@ -56,6 +60,7 @@ _MESSAGES = {
         "R + B'VB is singular to working precision: the best action is not unique, the cost is "
         "unbounded below, or the system cannot be stabilised"
     ),
+    Status.NO_TILT: "no tilt exists for this alpha; smallest_alpha gives the value to exceed",
     Status.INVALID_DYNAMICS: "invalid dynamics: they must be finite, and noise a covariance",
     Status.INVALID_CHAIN: "invalid chain: each row must be non-negative and sum to 1",
     Status.INVALID_COST: (
@@ -70,8 +75,15 @@ _MESSAGES = {
     Status.DETERMINISTIC_POLICY: (
         "a KL step cannot start from a deterministic policy: cov must be positive definite"
     ),
-    Status.INVALID_BUDGET: "invalid KL budget: delta, epsilon and radii must be finite and >= 0",
+    Status.INVALID_BUDGET: (
+        "invalid KL budget: delta, epsilon and radii must be finite and >= 0, and alpha > 0"
+    ),
     Status.INVALID_MODES: "invalid modes: a recorded mode is out of range",
+    Status.INVALID_MIXTURE: (
+        "invalid mixture: weights must be probabilities, means finite and covs covariances"
+    ),
+    Status.INVALID_SENSOR: "invalid sensor: it must be finite, and noise a covariance",
+    Status.INVALID_DATA: "invalid data: they must be finite, but for missing measurements",
 }
 
 

@@ -4,7 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 import chex
+import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float
 
 from mjls_jax.numerics.kernels import inner, matmul, mix, sandwich, symmetrise
@@ -17,6 +19,11 @@ Values = Float[Array, "T+1 Z N N"]  # the cost to go is x'Vx, discounted to its 
 ActionRule = Callable[[Any, Float[Array, "Z N N"]], tuple[ClosedLoop, Any]]
 
 
+def value_before(loop: ClosedLoop, expected: Float[Array, "... N N"]) -> Float[Array, "... N N"]:
+    earlier = loop.cost + sandwich(loop.F.mT, expected)
+    return add_constant(symmetrise(earlier), inner(loop.noise, expected))
+
+
 def backward_pass(
     system: System, chain: Chain, rule: ActionRule, inputs: Any
 ) -> tuple[Values, Any]:
@@ -24,8 +31,7 @@ def backward_pass(
         transition, stage_inputs = current
         expected = mix(transition, value)
         loop, record = rule(stage_inputs, expected)
-        earlier = loop.cost + sandwich(loop.F.mT, expected)
-        earlier = add_constant(symmetrise(earlier), inner(loop.noise, expected))
+        earlier = value_before(loop, expected)
         chex.assert_equal_shape([earlier, value])
         return earlier, (value, record)
 
@@ -38,6 +44,18 @@ def backward_pass(
 def policy_values(system: System, chain: Chain, loop: ClosedLoop) -> Values:
     """The value of a loop that is closed already."""
     return backward_pass(system, chain, lambda loop, _: (loop, None), loop)[0]
+
+
+def lookahead_values(system: System, loop: ClosedLoop, steps: int) -> Values:
+    """The cost of each step and of at most `steps` after it."""
+    if steps >= system.horizon:
+        return policy_values(system, system.chain, loop)
+
+    def deepen(values: Values, _: None) -> tuple[Values, None]:
+        expected = jax.vmap(mix)(system.discount * system.chain, values[1:])
+        return system.with_terminal(value_before(loop, expected)), None
+
+    return lax.scan(deepen, system.with_terminal(loop.cost), length=steps)[0]
 
 
 def action_terms(stage: Stage, expected: Array) -> tuple[Array, Array]:

@@ -3,10 +3,10 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from mjls_jax.model.parts import Numbers
 from mjls_jax.model.policy import Policy
-from mjls_jax.model.problem import Problem, require_type
+from mjls_jax.model.problem import Problem
 from mjls_jax.model.quadratic import Quadratic
+from mjls_jax.model.values import Numbers, require_type
 from mjls_jax.numerics.solver import solver
 from mjls_jax.numerics.status import Result, first_fault, overflow_in
 from mjls_jax.passes.backward import policy_values

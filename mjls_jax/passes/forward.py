@@ -57,6 +57,13 @@ def forward_pass(system: System, chain: Chain, loop: ClosedLoop) -> Flow:
     return Flow(before, after, final)
 
 
+def second_moments(system: System, moments: Moments) -> Float[Array, "T+1 Z N N"]:
+    """The moments in the form that a flow holds."""
+    mean = jnp.pad(moments.mean - system.origin, ((0, 0), (0, 0), (0, 1)), constant_values=1)
+    cov = jnp.pad(moments.cov, ((0, 0), (0, 0), (0, 1), (0, 1)))
+    return moments.modes[..., None, None] * (cov + outer(mean, mean))
+
+
 def step_costs(system: System, loop: ClosedLoop, flow: Flow) -> Float[Array, "T+1 Z"]:
     """The discounted expected cost that each step and mode adds."""
     last = inner(flow.final, system.terminal)
@@ -94,8 +101,7 @@ def centred_pass(system: System, loop: ClosedLoop) -> tuple[Moments, Float[Array
     last, earlier = scan_time(step, (first, centre), inputs, system.horizon)
     second, centre = (jnp.concatenate([a, b[None]]) for a, b in zip(earlier, last, strict=True))
 
-    running = jnp.broadcast_to(loop.cost, second[1:].shape)
-    forms = sandwich(translation(centre).mT, jnp.concatenate([running, system.terminal[None]]))
+    forms = sandwich(translation(centre).mT, system.with_terminal(loop.cost))
     costs = system.weights * inner(second, forms).sum(-1)
 
     modes = second[..., -1, -1]

@@ -5,8 +5,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 from mjls_jax.model.indices import in_range, read_index
-from mjls_jax.model.parts import Numbers
 from mjls_jax.model.problem import Problem
+from mjls_jax.model.values import Numbers
 from mjls_jax.numerics.status import Status, unless
 from mjls_jax.passes.system import System
 

@@ -5,10 +5,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from mjls_jax.model.layout import refuse_oversize
-from mjls_jax.model.parts import Numbers
 from mjls_jax.model.policy import Policy
-from mjls_jax.model.problem import Problem, require_type
-from mjls_jax.model.values import whole_number
+from mjls_jax.model.problem import Problem
+from mjls_jax.model.values import Numbers, require_type, whole_number
 from mjls_jax.numerics.kernels import matvec, square_root
 from mjls_jax.numerics.loops import scan_time
 from mjls_jax.numerics.solver import solver

@@ -65,6 +65,10 @@ class System(NamedTuple):
         """What a unit of cost at each step adds to the total."""
         return self.discount ** jnp.arange(self.horizon + 1, dtype=self.discount.dtype)
 
+    def with_terminal(self, running: Float[Array, "#T #Z N N"]) -> Float[Array, "T+1 Z N N"]:
+        running = jnp.broadcast_to(running, (self.horizon, *self.terminal.shape))
+        return jnp.concatenate([running, self.terminal[None]])
+
 
 def admit(problem: Problem) -> tuple[System, Int[Array, ""]]:
     """Check a problem and lift it."""

@@ -8,9 +8,9 @@ from mjls_jax.control.guided import Gaussian, admit_centre, limited_step, requir
 from mjls_jax.control.nominal import best_reply
 from mjls_jax.model.layout import refuse_oversize
 from mjls_jax.model.options import Limits, read_count, read_dual, read_limits, read_schedule
-from mjls_jax.model.parts import Numbers
 from mjls_jax.model.policy import Policy
 from mjls_jax.model.problem import Problem
+from mjls_jax.model.values import Numbers
 from mjls_jax.numerics.dual import Optimiser, default_steps
 from mjls_jax.numerics.solver import solver
 from mjls_jax.numerics.status import Result, Status, first_fault, has_failed, unless, worst_of

@@ -10,8 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from mjls_jax.model.layout import Part, laid_out
 from mjls_jax.model.options import read_number
-from mjls_jax.model.parts import Numbers
-from mjls_jax.model.values import NON_NEGATIVE
+from mjls_jax.model.values import NON_NEGATIVE, Numbers
 from mjls_jax.numerics.dual import DualRoot, Optimiser, default_steps, solve_dual, with_derivatives
 from mjls_jax.numerics.entropy import below_best, tilt
 from mjls_jax.numerics.kernels import divide_or_zero, epsilon_of, squared_distances

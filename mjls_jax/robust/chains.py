@@ -5,9 +5,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from mjls_jax.model.layout import Layout
-from mjls_jax.model.parts import Numbers
 from mjls_jax.model.problem import read_chain
-from mjls_jax.model.values import PROBABILITIES, is_traced
+from mjls_jax.model.values import PROBABILITIES, Numbers, is_traced
 from mjls_jax.numerics.entropy import below_best, kl_divergence
 
 

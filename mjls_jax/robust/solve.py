@@ -5,10 +5,9 @@ from jaxtyping import Array, Bool, Float
 
 from mjls_jax.model.layout import refuse_oversize
 from mjls_jax.model.options import Limits, read_count, read_limits
-from mjls_jax.model.parts import Numbers
 from mjls_jax.model.policy import Policy
-from mjls_jax.model.problem import Problem, require_type
-from mjls_jax.model.values import whole_number
+from mjls_jax.model.problem import Problem
+from mjls_jax.model.values import Numbers, require_type, whole_number
 from mjls_jax.numerics.entropy import kl_divergence
 from mjls_jax.numerics.loops import descending, repeat, run_search, select, take
 from mjls_jax.numerics.solver import solver

@@ -4,9 +4,9 @@ from jaxtyping import Array, Float
 
 from mjls_jax.model.layout import refuse_oversize
 from mjls_jax.model.options import Limits, read_count, read_dual, read_limits
-from mjls_jax.model.parts import Numbers
 from mjls_jax.model.policy import Policy
-from mjls_jax.model.problem import Problem, require_type
+from mjls_jax.model.problem import Problem
+from mjls_jax.model.values import Numbers, require_type
 from mjls_jax.numerics.dual import Optimiser
 from mjls_jax.numerics.solver import solver
 from mjls_jax.numerics.status import Result, first_fault
