@@ -1,8 +1,14 @@
 """Ready problems."""
 
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array
 from scipy.linalg import expm
 
+from mjls_jax import lmdp
 from mjls_jax.model.parts import Cost, Dynamics, Initial
 from mjls_jax.model.problem import Problem
 
@@ -56,3 +62,67 @@ def failing_actuator(horizon: int = 30, failure: float = 0.02, recovery: float =
         initial=Initial(mean=[0.2, 0.0], cov=np.diag([1e-4, 1e-3]), modes=[1, 0]),
         horizon=horizon,
     )
+
+
+class Gridded(NamedTuple):
+    """A linearly solvable problem, with the diffusion, grid and time step that it comes from."""
+
+    problem: lmdp.FirstExit | lmdp.AverageCost
+    diffusion: lmdp.Diffusion
+    grid: lmdp.Grid
+    step: float
+
+
+def valley(position: Array) -> Array:
+    """The terrain of `car_on_a_hill`."""
+    return 2 - 2 * jnp.exp(-(position**2) / 2)
+
+
+def _car_drift(state: Array) -> Array:
+    slope = jax.grad(valley)(state[0])
+    level = 1 / jnp.sqrt(1 + slope**2)
+    return jnp.stack([level * state[1], -9.8 * slope * level - 0.5 * state[1]])
+
+
+def _time(_: Array) -> float:
+    return 1.0
+
+
+def car_on_a_hill(nodes: int = 101, risk: float = 0.0) -> Gridded:
+    """Park a car near position 2.5, up a slope, soon. The state is its position and its speed.
+
+    After Dvijotham and Todorov (2012), who give no parameters. `nodes` lie along each axis.
+    """
+    diffusion, step = lmdp.Diffusion(_car_drift, [[0], [1]], 2.0, _time), 0.05
+    grid = lmdp.Grid((-3, 3, nodes), (-9, 9, nodes))
+    passive, cost = lmdp.discretise(diffusion, grid, step, radius=round(0.08 * nodes))
+    parked = np.all(np.abs(grid.points - [2.5, 0]) < [0.2, 0.5], axis=1)
+    return Gridded(lmdp.FirstExit(passive, cost, parked, risk=risk), diffusion, grid, step)
+
+
+def hills(position: Array) -> Array:
+    """The terrain of `two_hills`."""
+    return jnp.exp(-8 * (position - 1) ** 2) + 0.7 * jnp.exp(-((position + 1) ** 2) / 0.72)
+
+
+def _downhill(state: Array) -> Array:
+    slope = jax.grad(hills)(state[0])
+    return -0.5 * slope / jnp.sqrt(1 + slope**2)
+
+
+def _lowness(state: Array) -> Array:
+    return 10.6 * (1 - hills(state))
+
+
+def two_hills(risk: float = 0.0, nodes: int = 121) -> Gridded:
+    """Stay high, on a tall and steep hill at 1 or on a low and broad one at −1.
+
+    After Dvijotham and Todorov (2012), who give no parameters. A higher risk favours the low hill.
+    """
+    diffusion, grid, step = (
+        lmdp.Diffusion(_downhill, 1.0, 1.0, _lowness),
+        lmdp.Grid((-3, 3, nodes)),
+        0.05,
+    )
+    passive, cost = lmdp.discretise(diffusion, grid, step)
+    return Gridded(lmdp.AverageCost(passive, cost, risk), diffusion, grid, step)

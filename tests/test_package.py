@@ -17,7 +17,17 @@ from mjls_jax.numerics import loops
 from tests import cases
 from tests.systems import family
 
-LAYERS = ["numerics", "model", "passes", "control", "robust", "examples", "sweeps"]
+LAYERS = [
+    "numerics",
+    "model",
+    "passes",
+    "control",
+    "robust",
+    "mixtures",
+    "lmdp",
+    "examples",
+    "sweeps",
+]
 
 
 def test_imports_point_down():
@@ -26,7 +36,7 @@ def test_imports_point_down():
         layer = LAYERS.index(path.relative_to(root).parts[0].removesuffix(".py"))
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             if isinstance(node, ast.ImportFrom) and node.module.startswith("mjls_jax"):
-                assert LAYERS.index(node.module.split(".")[1]) <= layer, path
+                assert LAYERS.index([*node.module.split("."), node.names[0].name][1]) <= layer, path
 
 
 def test_importing_starts_nothing_and_changes_nothing():

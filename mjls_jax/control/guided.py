@@ -110,7 +110,7 @@ def policy_step(
     """
     require_exploratory(problem, policy)
     limits = read_limits(tol, default_steps(dual) if max_steps is None else max_steps)
-    epsilon, other = read_number("epsilon", epsilon), read_function("forward", forward)
+    epsilon, other = read_number("epsilon", epsilon), _read_forward(forward)
     return _policy_step(problem, policy, epsilon, limits, other, dual=read_dual(dual))
 
 
@@ -133,8 +133,12 @@ def guided_search(
     """
     require_exploratory(problem, policy)
     limits = read_limits(tol, default_steps(dual) if max_steps is None else max_steps)
-    schedule, other = read_schedule(epsilon, iterations), read_function("forward", forward)
+    schedule, other = read_schedule(epsilon, iterations), _read_forward(forward)
     return _guided_search(problem, policy, schedule, limits, other, dual=read_dual(dual))
+
+
+def _read_forward(forward: Any) -> Function | None:
+    return None if forward is None else read_function("forward", forward)
 
 
 @solver("dual", abreast=True)

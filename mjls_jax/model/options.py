@@ -11,7 +11,15 @@ import optax
 from jaxtyping import Array, Float, Int
 
 from mjls_jax.model.layout import Layout, refuse_oversize
-from mjls_jax.model.values import NON_NEGATIVE, POSITIVE, Numbers, is_traced, whole_number
+from mjls_jax.model.values import (
+    FINITE,
+    NON_NEGATIVE,
+    POSITIVE,
+    Numbers,
+    Rule,
+    is_traced,
+    whole_number,
+)
 from mjls_jax.numerics.dual import Optimiser
 from mjls_jax.numerics.kernels import epsilon_of
 
@@ -43,10 +51,8 @@ class Function(eqx.Module):
         return jax.tree.unflatten(structure, leaves)(*arguments)
 
 
-def read_function(name: str, function: Any) -> Function | None:
+def read_function(name: str, function: Any) -> Function:
     """A `functools.partial` or an Equinox module compiles once, whatever floats it holds."""
-    if function is None:
-        return None
     if not callable(function):
         raise TypeError(f"{name} must be a function, but is {function!r:.60}.")
     if isinstance(function, functools.partial):
@@ -64,6 +70,10 @@ def read_number(name: str, value: Numbers) -> Float[Array, ""]:
 
 def read_alpha(alpha: Numbers) -> Float[Array, ""]:
     return Layout((), (), POSITIVE).read("alpha", alpha, {})
+
+
+def read_positive(name: str, value: Numbers) -> Float[Array, ""]:
+    return Layout((), (), Rule(FINITE.tests + POSITIVE.tests)).read(name, value, {})
 
 
 def read_sign(optimistic: Any) -> Int[Array, ""]:
@@ -95,7 +105,11 @@ def read_schedule(epsilon: Numbers, iterations: int) -> Float[Array, " iteration
     return xp.broadcast_to(epsilon, (iterations,))
 
 
+def read_optimiser(name: str, optimiser: Any) -> optax.GradientTransformation:
+    if not isinstance(optimiser, optax.GradientTransformation):
+        raise TypeError(f"{name} must be an optimiser like optax.adam(0.1), but is {optimiser!r}.")
+    return optimiser
+
+
 def read_dual(dual: Any) -> Optimiser:
-    if dual is not None and not isinstance(dual, optax.GradientTransformation):
-        raise TypeError(f"dual must be None or an optimiser like optax.adam(0.1), but is {dual!r}.")
-    return dual
+    return None if dual is None else read_optimiser("dual", dual)

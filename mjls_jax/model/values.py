@@ -155,8 +155,13 @@ def _least_eigenvalue(x: np.ndarray, index: tuple[int, ...]) -> str:
     return f"{np.linalg.eigvalsh(_symmetrised(_matrices(x[index])))[0]:.4g}"
 
 
+def sums_to_one(total: AnyArray, count: AnyArray) -> AnyArray:
+    """Whether this many probabilities could have been rounded to that total."""
+    return (abs(total - 1) <= count * _TYPED_DIGIT + 1e-6) & (abs(total - 1) <= 0.02 + 1e-6)
+
+
 def _sums_to_one(x: AnyArray) -> AnyArray:
-    return abs(x.sum(-1) - 1) <= min(x.shape[-1] * _TYPED_DIGIT, 0.02) + 1e-6
+    return sums_to_one(x.sum(-1), x.shape[-1])
 
 
 def _wrong_sum(x: np.ndarray, index: tuple[int, ...]) -> str:
@@ -208,6 +213,7 @@ _NOT_A_REWARD = Test(
 FINITE = Rule((_FINITE,))
 NON_NEGATIVE = Rule((_FINITE, _entry_must("not be negative", lambda x: x >= 0)))
 POSITIVE = Rule((_entry_must("be positive", lambda x: x > 0),))
+BOUNDED_BELOW = Rule((_entry_must("be a number or +inf", lambda x: x > -np.inf),))
 MEASURED = Rule((_entry_must("be finite, or NaN if missing", lambda x: ~_namespace(x).isinf(x)),))
 DISCOUNT = Rule((_entry_must("lie in (0, 1]", lambda x: (x > 0) & (x <= 1)),))
 COVARIANCE = Rule((_FINITE, _SYMMETRIC, _SEMIDEFINITE), _symmetrised)

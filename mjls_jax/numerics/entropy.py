@@ -2,9 +2,9 @@
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
-from mjls_jax.numerics.kernels import epsilon_of
+from mjls_jax.numerics.kernels import epsilon_of, polynomial
 
 Law = Float[Array, "... outcomes"]
 
@@ -16,9 +16,7 @@ def _kl_terms(law: Law, nominal: Law, log_ratio: Law) -> Law:
     """Non-negative terms that sum to the KL, so that a tiny KL does not cancel away."""
     near = jnp.abs(log_ratio) < (1e5 * epsilon_of(law)) ** (1 / 8)
     x = jnp.where(near, log_ratio, 0)
-    series = jnp.zeros_like(x)
-    for coefficient in _SERIES:
-        series = series * x + coefficient
+    series = polynomial(_SERIES, x)
     return jnp.where(near, nominal * x * x * series, law * log_ratio - law + nominal)
 
 
@@ -58,3 +56,9 @@ def log_normalise(log_weights: Law) -> tuple[Law, Float[Array, "..."]]:
     shifted = log_weights - jnp.where(empty, 0, top)
     log_sum = jnp.log(jnp.where(empty, 1, jnp.exp(shifted).sum(-1, keepdims=True)))
     return shifted - log_sum, (top + log_sum)[..., 0]
+
+
+def pick(cumulative: Law, uniform: Float[Array, "..."]) -> Int[Array, "..."]:
+    """The outcome that a uniform number in [0, 1) draws, given the law's cumulative sums."""
+    # Scaling by the total keeps round-off from ever picking an outcome of probability 0.
+    return jnp.sum(cumulative < (1 - uniform[..., None]) * cumulative[..., -1:], -1, jnp.int32)

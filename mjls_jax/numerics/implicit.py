@@ -41,12 +41,13 @@ def implicit_root(
     root: Array,
     exact: Bool[Array, ""] | bool = True,
     unit_slope: bool = False,
+    inverse: jax.tree_util.Partial | None = None,
 ) -> Array:
     """A root of `residual`, made to follow the arrays that the function closes over.
 
     The root is a scalar, or a vector whose residual is x − step(x) for a well-scaled step. With
     `unit_slope`, that step does not depend on x. Unless it is `exact`, any derivative that is
-    used is NaN.
+    used is NaN. Any residual will do if `inverse(rhs, transpose)` solves with its Jacobian.
     """
     if VALUES_ONLY.value:
         return root
@@ -56,18 +57,22 @@ def implicit_root(
         def at(arrays: list[Array], point: Array) -> Array:
             return jax.core.eval_jaxpr(traced.jaxpr, arrays, point)[0]
 
-        (arrays, _, exact), root = primals, follow(*primals)
+        (arrays, _, exact, inverse), root = primals, follow(*primals)
         pull = -slope_of(lambda arrays: at(arrays, root), arrays, tangents[0])
         if unit_slope:
             return root, pull
         _, linear = jax.linearize(functools.partial(at, arrays), root)
         if root.ndim == 0:
             return root, pull / linear(jnp.ones_like(root))
+        if inverse is not None:
+            return root, lax.custom_linear_solve(
+                linear, pull, lambda _, rhs: inverse(rhs, False), lambda _, rhs: inverse(rhs, True)
+            )
         solve = functools.partial(_solve_linear, exact=exact)
         return root, lax.custom_linear_solve(linear, pull, solve, solve)
 
-    follow = with_rule(lambda _arrays, root, _exact: root, rule)
-    return follow(list(traced.consts), lax.stop_gradient(root), jnp.asarray(exact))
+    follow = with_rule(lambda _arrays, root, *_: root, rule)
+    return follow(list(traced.consts), lax.stop_gradient(root), jnp.asarray(exact), inverse)
 
 
 def _solve_linear(linear: Callable[[Array], Array], rhs: Array, exact: Array | bool) -> Array:

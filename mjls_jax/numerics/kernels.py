@@ -42,6 +42,11 @@ def divide_or_zero(numerator: Array, denominator: Array) -> Array:
     return jnp.where(positive, numerator / jnp.where(positive, denominator, 1), 0)
 
 
+def polynomial(coefficients: Iterable[float], x: Array) -> Array:
+    """By Horner's rule, highest power first."""
+    return functools.reduce(lambda total, c: total * x + c, coefficients, jnp.zeros_like(x))
+
+
 def _add(terms: Iterable[Array]) -> Array:
     return functools.reduce(operator.add, terms)
 
@@ -165,6 +170,32 @@ def solve_definite(
         return b / jnp.where(a > 0, a, jnp.nan)
     w = whitener(a)
     return matmul(w.mT, matmul(w, b))
+
+
+def solve_general(
+    a: Float[Array, "n n"], b: Float[Array, "n k"], pivot: bool = True
+) -> Float[Array, "n k"]:
+    """`a⁻¹ b` by Gauss-Jordan elimination. An M-matrix needs no pivots."""
+    size, rows = len(a), jnp.arange(len(a), dtype=jnp.int32)
+
+    def eliminate(state: tuple[Array, Array], k: Array) -> tuple[tuple[Array, Array], None]:
+        both, solves = state  # the unknown that each row solves for, or −1
+        column = lax.dynamic_slice_in_dim(both, k, 1, axis=1)
+        if pivot:
+            heights = jnp.where(solves < 0, jnp.abs(lax.stop_gradient(column[:, 0])), -1)
+            chosen = rows == jnp.where(heights == heights.max(), rows, size).min()
+            row = jnp.where(chosen[:, None], both, 0).sum(0, keepdims=True)
+        else:
+            chosen, row = rows == k, lax.dynamic_slice_in_dim(both, k, 1, axis=0)
+        row /= lax.dynamic_slice_in_dim(row, k, 1, axis=1)
+        both = jnp.where(chosen[:, None], row, both - column * row)
+        return (both, jnp.where(chosen, k, solves) if pivot else solves), None
+
+    start = jnp.concatenate([a, b], axis=1), jnp.full_like(rows, -1)
+    (both, solves), _ = lax.scan(eliminate, start, rows)
+    if not pivot:
+        return both[:, size:]
+    return matmul((rows[:, None] == solves[None]).astype(a.dtype), both[:, size:])
 
 
 def log_det(a: Float[Array, "... n n"]) -> Float[Array, "..."]:

@@ -14,6 +14,8 @@ from mjls_jax.numerics.lanes import TRACING_FOR_LANES, Tree, in_lanes
 
 Carry = TypeVar("Carry")
 
+ABREAST = "abreast"  # names the code whose loops take much the same steps for every member
+
 _FEWEST_LANES = 4
 _MOST_LANES = 128
 _BLOCK_BYTES = 2**20  # so that a block's work stays in the cache
@@ -231,7 +233,7 @@ def abreast_under_vmap(function: Callable[[Any], Tree]) -> Callable[[Any], Tree]
             outputs = in_blocks(in_lanes(member), varying, width, size)
         return outputs, jax.tree.map(lambda _: True, outputs)
 
-    return batchable
+    return jax.named_scope(ABREAST)(batchable)
 
 
 def run_search(search: Callable[[], Tree]) -> Tree:

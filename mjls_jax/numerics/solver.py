@@ -34,7 +34,7 @@ def solver(
         @functools.wraps(function)
         def compiled(*arguments: Any, **options: Any) -> Outcome:
             def run(arguments: tuple) -> Outcome:
-                return _blank_failure(function(*arguments, **options))
+                return blank_failure(function(*arguments, **options))
 
             def values(arguments: tuple) -> Outcome:
                 with VALUES_ONLY(True):
@@ -48,7 +48,7 @@ def solver(
     return decorate
 
 
-def _blank_failure(result: Outcome) -> Outcome:
+def blank_failure(result: Outcome) -> Outcome:
     # Under `vmap` this batches every field, so that a function and its rule agree on which are.
     failed = has_failed(result.status)
     return jax.tree.map(

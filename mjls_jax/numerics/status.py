@@ -22,10 +22,14 @@ class Status(enum.IntEnum):
     MAX_STEPS = 1
     STALLED = 2
     CYCLING = 3
+    NOT_POSITIVE = 4
+    AMBIGUOUS = 5
     OVERFLOW = 10
     UNBOUNDED = 11
     SINGULAR = 12
     NO_TILT = 13
+    DIVERGES = 14
+    REDUCIBLE = 15
     INVALID_DYNAMICS = 20
     INVALID_CHAIN = 21
     INVALID_COST = 22
@@ -38,6 +42,9 @@ class Status(enum.IntEnum):
     INVALID_MIXTURE = 29
     INVALID_SENSOR = 30
     INVALID_DATA = 31
+    INVALID_TASK = 32
+    INVALID_PROPOSAL = 33
+    INVALID_COMPOSITION = 34
 
     @property
     def message(self) -> str:
@@ -52,6 +59,13 @@ _MESSAGES = {
         "a larger tol or float64 may help"
     ),
     Status.CYCLING: "the alternation cycles; solve_robust does not need a saddle point",
+    Status.NOT_POSITIVE: (
+        "the fitted desirability is not positive at every state, and the value is NaN where it is "
+        "not; try more bases, or narrower ones"
+    ),
+    Status.AMBIGUOUS: (
+        "the data do not link all the states, so other costs fit as well; see identified"
+    ),
     Status.OVERFLOW: (
         "the cost overflowed: the closed loop is unstable, or the system cannot be stabilised"
     ),
@@ -61,6 +75,10 @@ _MESSAGES = {
         "unbounded below, or the system cannot be stabilised"
     ),
     Status.NO_TILT: "no tilt exists for this alpha; smallest_alpha gives the value to exceed",
+    Status.DIVERGES: "the value diverges: the risk is too high, or a cycle has a negative cost",
+    Status.REDUCIBLE: (
+        "the chain is reducible, and its average cost depends on the start; solve each class apart"
+    ),
     Status.INVALID_DYNAMICS: "invalid dynamics: they must be finite, and noise a covariance",
     Status.INVALID_CHAIN: "invalid chain: each row must be non-negative and sum to 1",
     Status.INVALID_COST: (
@@ -83,7 +101,13 @@ _MESSAGES = {
         "invalid mixture: weights must be probabilities, means finite and covs covariances"
     ),
     Status.INVALID_SENSOR: "invalid sensor: it must be finite, and noise a covariance",
-    Status.INVALID_DATA: "invalid data: they must be finite, but for missing measurements",
+    Status.INVALID_DATA: "invalid data: they must be finite or missing, and possible in the model",
+    Status.INVALID_TASK: "invalid cost or risk: neither may be NaN or -inf",
+    Status.INVALID_PROPOSAL: "invalid proposal: it must allow every transition that passive does",
+    Status.INVALID_COMPOSITION: (
+        "invalid composition: the tasks must be solved and differ in final_cost alone, and the "
+        "weighted desirability must be positive"
+    ),
 }
 
 

@@ -8,6 +8,7 @@ from mjls_jax.model.layout import refuse_oversize
 from mjls_jax.model.policy import Policy
 from mjls_jax.model.problem import Problem
 from mjls_jax.model.values import Numbers, require_type, whole_number
+from mjls_jax.numerics.entropy import pick
 from mjls_jax.numerics.kernels import matvec, square_root
 from mjls_jax.numerics.loops import scan_time
 from mjls_jax.numerics.solver import solver
@@ -100,18 +101,14 @@ def _draw_modes(
 ) -> Int[Array, "T+1 samples"]:
     """The recorded modes, continued by the chain for as long as they are missing."""
 
-    def draw(cumulative: Array, uniform: Array) -> Array:
-        # Scaling by the total keeps round-off from ever picking a mode of probability 0.
-        return jnp.sum(cumulative < (1 - uniform[:, None]) * cumulative[:, -1:], -1, jnp.int32)
-
     def step(mode: Array, current: tuple[Array, Array]) -> tuple[Array, Array]:
         cumulative, uniform = current
-        mode = draw(cumulative[mode], uniform)
+        mode = pick(cumulative[mode], uniform)
         return mode, mode
 
     uniforms = jax.random.uniform(key, (system.horizon + 1, samples), system.chain.dtype)
     if recorded is None:
-        known = draw(jnp.cumsum(system.modes)[None], uniforms[0])[None]
+        known = pick(jnp.cumsum(system.modes)[None], uniforms[0])[None]
     else:
         known = jnp.broadcast_to(recorded, (samples, recorded.shape[-1])).T.astype(jnp.int32)
     inputs = (jnp.cumsum(system.chain[len(known) - 1 :], axis=-1), uniforms[len(known) :])

@@ -87,7 +87,7 @@ class Program:
     @functools.cached_property
     def iterates(self) -> bool:
         """Whether some members can take far longer than others."""
-        return any(e.primitive.name == "while" for e in _equations(self.jaxpr.jaxpr))
+        return any(e.primitive.name == "while" for e in _equations(self.jaxpr.jaxpr, loops.ABREAST))
 
     def _compile(self, capacity: int) -> Any:
         width = self._width(capacity // self.mesh.size)
@@ -135,8 +135,10 @@ def _cached(leaves: tuple, structure: Any, *rest: Any) -> Program:
     return Program(*jax.tree.unflatten(structure, leaves), *rest)
 
 
-def _equations(jaxpr: Any) -> Iterator[Any]:
+def _equations(jaxpr: Any, skipped: str | None = None) -> Iterator[Any]:
     for equation in jaxpr.eqns:
+        if skipped and skipped in str(equation.source_info.name_stack):
+            continue
         yield equation
         for inner in jaxprs_in_params(equation.params):
-            yield from _equations(inner)
+            yield from _equations(inner, skipped)

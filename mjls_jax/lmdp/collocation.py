@@ -1,0 +1,270 @@
+"""The desirability of a diffusion as a sum of Gaussians, fitted at chosen states."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+from jax.scipy.linalg import solve_triangular
+from jaxtyping import Array, Float
+
+from mjls_jax.lmdp.diffusion import Diffusion, one_number
+from mjls_jax.lmdp.problems import read_mask, read_risk
+from mjls_jax.model.layout import Layout, refuse_oversize
+from mjls_jax.model.options import read_function, read_optimiser, read_positive
+from mjls_jax.model.values import (
+    FINITE,
+    POSITIVE,
+    Numbers,
+    Rule,
+    is_traced,
+    real_array,
+    require_type,
+    whole_number,
+)
+from mjls_jax.numerics import kernels
+from mjls_jax.numerics.implicit import implicit_root
+from mjls_jax.numerics.kernels import Scalar, matmul, matvec
+from mjls_jax.numerics.minimise import descend
+from mjls_jax.numerics.solver import blank_failure
+from mjls_jax.numerics.status import Result, Status, first_fault, overflow_in, unless
+
+_ADAM = optax.adam(0.01)
+
+
+def read_points(name: str, points: Numbers, **sizes: int) -> Float[Array, "K n"]:
+    """With one coordinate, a number for each point will do."""
+    points = real_array(name, points)
+    points = points[:, None] if points.ndim == 1 else points
+    return jnp.asarray(Layout((), ("K", "n"), takes_scalar=False).read(name, points, sizes))
+
+
+class Gaussians(eqx.Module):
+    """Bumps of height 1: `centres` is `[K, n]`, and `widths` a number, `[n]` or `[K, n]`.
+
+    Called on a state, it gives each bump's value there.
+    """
+
+    centres: Float[Array, "K n"]
+    log_widths: Float[Array, "K n"]
+
+    def __init__(self, centres: Numbers, widths: Numbers) -> None:
+        self.centres = read_points("centres", centres)
+        layout = Layout(("K",), ("n",), Rule(FINITE.tests + POSITIVE.tests))
+        widths = layout.read("widths", widths, dict(zip("Kn", self.centres.shape, strict=True)))
+        self.log_widths = jnp.broadcast_to(jnp.log(widths), self.centres.shape)
+
+    def __call__(self, state: Float[Array, " n"]) -> Float[Array, " K"]:
+        gaps = (jnp.atleast_1d(state)[None] - self.centres) * jnp.exp(-self.log_widths)
+        return jnp.exp(-jnp.sum(gaps**2, axis=-1) / 2)
+
+    def expected(self, mean: Float[Array, " n"], cov: Float[Array, "n n"]) -> Float[Array, " K"]:
+        """Each bump's mean over a Gaussian state."""
+        white = kernels.whitener(kernels.add_diagonal(cov[None], jnp.exp(2 * self.log_widths)))
+        terms = jnp.log(kernels.diagonal(white)) + self.log_widths
+        return jnp.exp(jnp.sum(terms - matvec(white, mean[None] - self.centres) ** 2 / 2, axis=-1))
+
+
+class Collocation(Result):
+    """z(x) = exp(log_scale)·weights'bases(x), with a leading time axis over a finite horizon.
+
+    `residual` is the root mean square Bellman error in z, relative to z. `history` holds it for
+    each iteration on the bases. `average_cost` is for a unit of time.
+    """
+
+    bases: Gaussians
+    weights: Float[Array, "*T K"]
+    log_scale: Float[Array, "*T"]
+    risk: Float[Array, ""]
+    average_cost: Float[Array, ""] | None
+    residual: Float[Array, ""]
+    history: Float[Array, " iterations"]
+
+    def value(self, state: Numbers) -> Float[Array, "*T"]:
+        """The cost to go from one state; NaN where the fitted z is not positive."""
+        z = matvec(jnp.atleast_2d(self.weights), self.bases(jnp.asarray(state))).reshape(
+            self.log_scale.shape
+        )
+        return -(jnp.log(jnp.where(z > 0, z, jnp.nan)) + self.log_scale) / (1 - self.risk)
+
+
+class _Fit(NamedTuple):
+    weights: Array
+    log_scale: Array
+    error: Scalar
+    eigenvalue: Scalar | None = None
+
+
+def collocate(
+    diffusion: Diffusion,
+    bases: Gaussians,
+    states: Numbers,
+    step: Numbers,
+    risk: Numbers = 0,
+    *,
+    final_cost: Callable | None = None,
+    terminal: Numbers | None = None,
+    horizon: int | None = None,
+    iterations: int = 0,
+    optimiser: Any = _ADAM,
+) -> Collocation:
+    """Solve the linear Bellman equation of Euler steps, by least squares at the `states`.
+
+    With `horizon` the problem has a finite horizon, with `terminal` a first exit, and with
+    neither an average cost. Values are only as good as z is far above the `residual`.
+
+    Args:
+        diffusion: the dynamics and the running cost.
+        bases: the Gaussians. Widths near their spacing keep the fit well conditioned.
+        states: `[N, n]`, at least as many as there are bases.
+        step: the length of a time step.
+        risk: α, which must not be 1.
+        final_cost: a function of the last state; 0 by default.
+        terminal: a mask of the `states` that end the path.
+        horizon: the number of steps.
+        iterations: how many optimiser steps move the bases' centres and widths first.
+        optimiser: an optax optimiser for that; Adam at rate 0.01 by default.
+    """
+    require_type("diffusion", diffusion, Diffusion)
+    require_type("bases", bases, Gaussians)
+    states, risk = read_points("states", states, n=bases.centres.shape[1]), read_risk(risk)
+    if len(states) < len(bases.centres):
+        raise ValueError(f"{len(states)} states cannot determine {len(bases.centres)} bases.")
+    if not is_traced(risk) and risk == 1:
+        raise ValueError("risk is 1, where the desirability is constant. Use discretise and solve.")
+    if terminal is not None and horizon is not None:
+        raise ValueError("Give terminal or horizon, not both.")
+    refuse_oversize(8 * len(states) * bases.centres.size * states.shape[1], "This collocation")
+    ending = final_cost and read_function("final_cost", final_cost)
+    terminal = None if terminal is None else read_mask("terminal", terminal, len(states))
+    sizes = (
+        (None if horizon is None else whole_number("horizon", horizon)),
+        whole_number("iterations", iterations, 0),
+    )
+    inputs = diffusion, bases, states, read_positive("step", step), risk, ending, terminal
+    return _collocate(*inputs, *sizes, read_optimiser("optimiser", optimiser))
+
+
+@functools.partial(jax.jit, static_argnums=(7, 8, 9))
+def _collocate(
+    diffusion: Diffusion,
+    bases: Gaussians,
+    states: Array,
+    step: Scalar,
+    risk: Scalar,
+    final_cost: Callable | None,
+    terminal: Array | None,
+    horizon: int | None,
+    iterations: int,
+    optimiser: Any,
+) -> Collocation:
+    drifts, B, costs = jax.vmap(diffusion.terms)(states)
+    covs, kappa = step * diffusion.noise**2 * matmul(B, B.mT), 1 - risk
+    finals = jax.vmap(functools.partial(one_number, "final_cost", final_cost or (lambda _: 0)))(
+        states
+    )
+
+    def fit(bases: Gaussians) -> _Fit:
+        F = jax.vmap(bases)(states)
+        H = jnp.exp(-kappa * step * costs)[:, None] * jax.vmap(bases.expected)(
+            states + step * drifts, covs
+        )
+        if horizon is not None:
+            return _finite_horizon(F, H, -kappa * finals, horizon)
+        return (
+            _average_cost(F, H)
+            if terminal is None
+            else _first_exit(F, H, -kappa * finals, terminal)
+        )
+
+    history = jnp.zeros(0, states.dtype)
+    if iterations:
+        bases, history = descend(
+            lambda bases: jnp.log(fit(bases).error), bases, optimiser, iterations
+        )
+    weights, log_scale, error, eigenvalue = fit(bases)
+    average = None if eigenvalue is None else -jnp.log(eigenvalue) / (kappa * step)
+    status = first_fault(
+        unless(jnp.isfinite(kappa) & (kappa != 0), Status.INVALID_TASK),
+        overflow_in(weights, log_scale, average),
+        unless(matmul(jnp.atleast_2d(weights), jax.vmap(bases)(states).T) > 0, Status.NOT_POSITIVE),
+    )
+    result = Collocation(
+        status,
+        jnp.int32(iterations),
+        bases,
+        weights,
+        log_scale,
+        risk,
+        average,
+        error,
+        jnp.exp(history),
+    )
+    return blank_failure(result)
+
+
+def _least_squares(matrix: Float[Array, "N K"]) -> Float[Array, "K N"]:
+    """The left inverse. A ridge at round-off keeps it finite where bases coincide."""
+    ridge = kernels.epsilon_of(matrix) * jnp.linalg.norm(lax.stop_gradient(matrix))
+    Q, R = jnp.linalg.qr(
+        jnp.concatenate([matrix, ridge * jnp.eye(matrix.shape[1], dtype=matrix.dtype)])
+    )
+    return solve_triangular(R, Q[: len(matrix)].T)
+
+
+def _relative(error: Array, z: Array) -> Scalar:
+    return jnp.sqrt(jnp.sum(error**2) / jnp.sum(z**2) + kernels.epsilon_of(z) ** 2)
+
+
+def _first_exit(F: Array, H: Array, log_final: Array, terminal: Array) -> _Fit:
+    log_final = jnp.where(terminal, log_final, -jnp.inf)
+    matrix, wanted = jnp.where(terminal[:, None], F, F - H), jnp.exp(log_final - log_final.max())
+    weights = matvec(_least_squares(matrix), wanted)
+    return _Fit(
+        weights, log_final.max(), _relative(matvec(matrix, weights) - wanted, matvec(F, weights))
+    )
+
+
+def _finite_horizon(F: Array, H: Array, log_final: Array, horizon: int) -> _Fit:
+    inverse = _least_squares(F)
+
+    def step(ahead: tuple[Array, Scalar], _: None) -> tuple[tuple, tuple]:
+        z, log_scale = ahead
+        size = jnp.abs(z).max()  # taken out at each step, so that z cannot underflow
+        weights, log_scale = matvec(inverse, z / size), log_scale + jnp.log(size)
+        error = _relative(matvec(F, weights) - z / size, z / size)
+        return (matvec(H, weights), log_scale), (weights, log_scale, error)
+
+    last = jnp.exp(log_final - log_final.max()), log_final.max()
+    weights, log_scales, errors = lax.scan(step, last, length=horizon + 1, reverse=True)[1]
+    return _Fit(weights, log_scales, jnp.sqrt(jnp.mean(errors**2)))
+
+
+def _average_cost(F: Array, H: Array) -> _Fit:
+    """The largest real eigenvalue whose z has one sign, or nearly."""
+    M, mean = matmul(_least_squares(F), H), F.mean(0)
+    values, vectors = jnp.linalg.eig(lax.stop_gradient(M))
+    z = matmul(lax.stop_gradient(F), vectors.real)
+    purity = jnp.where(
+        (values.imag == 0) & (values.real > 0), jnp.abs(z.sum(0)) / jnp.abs(z).sum(0), 0
+    )
+    chosen = jnp.argmax(jnp.where(purity >= 0.95 * purity.max(), values.real, -jnp.inf))
+    root = jnp.append(vectors.real[:, chosen] / z[:, chosen].mean(), values.real[chosen])
+
+    def residual(root: Array) -> Array:
+        return jnp.append(
+            matvec(M, root[:-1]) - root[-1] * root[:-1], jnp.sum(mean * root[:-1]) - 1
+        )
+
+    inverse = jax.tree_util.Partial(_solve, lax.stop_gradient(jax.jacfwd(residual)(root)))
+    root = implicit_root(residual, root, inverse=inverse)
+    weights, z = root[:-1], root[-1] * matvec(F, root[:-1])
+    return _Fit(weights, jnp.zeros_like(root[-1]), _relative(matvec(H, weights) - z, z), root[-1])
+
+
+def _solve(matrix: Array, rhs: Array, transpose: bool) -> Array:
+    return jnp.linalg.solve(matrix.T if transpose else matrix, rhs)
