@@ -1,6 +1,6 @@
 """Distributionally robust control of Markov jump linear systems."""
 
-from mjls_jax import examples, lmdp, mixtures
+from mjls_jax import examples, lmdp, mixtures, plot
 from mjls_jax.control.guided import GuidedSearch, PolicyStep, guided_search, policy_step
 from mjls_jax.control.nominal import Solution, solve
 from mjls_jax.model.parts import Cost, Dynamics, Initial
@@ -47,6 +47,7 @@ __all__ = [
     "interpolate_chains",
     "lmdp",
     "mixtures",
+    "plot",
     "policy_step",
     "random_problem",
     "read_sweep",

@@ -47,7 +47,11 @@ def test_the_readme():
 
 
 @pytest.mark.parametrize(
-    "page", marked(["problems", "robust", "sweeps", "derivatives"], slow=["derivatives"])
+    "page",
+    marked(
+        ["problems", "robust", "sweeps", "derivatives", "mixtures", "lmdp"],
+        slow=["robust", "derivatives", "mixtures", "lmdp"],
+    ),
 )
 def test_pages_pass_their_own_assertions(page):
     sources = blocks(f"docs/{page}.md", "python")
@@ -87,3 +91,10 @@ def test_the_network_learns_the_weights_and_the_corrupt_plant_adds_nothing():
     slopes = np.asarray(jax.grad(masked)(names["true_log_weights"]))
     assert slopes[5] == 0
     assert (np.delete(slopes, 5) > 0).all()
+
+
+@pytest.mark.slow
+def test_the_chapters_figures():
+    names = run_notebook("linearly_solvable")
+    assert np.nanmedian(np.abs(names["guess"] - names["solution"].value)) < 0.5
+    assert (np.diff(np.asarray(names["laws"])[:, 61:].sum(1)) < 0).all()

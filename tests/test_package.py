@@ -26,6 +26,7 @@ LAYERS = [
     "mixtures",
     "lmdp",
     "examples",
+    "plot",
     "sweeps",
 ]
 

@@ -1,6 +1,7 @@
 """Solving on the host, with SciPy's graph searches and sparse factorisations."""
 
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import equinox as eqx
@@ -22,8 +23,9 @@ from mjls_jax.numerics.status import Status, first_fault, unless
 
 _WIDEST_FRONT = 6000  # of a breadth-first search; the factors hold about its square, densely
 _HALF_RANGE = 600  # of the exponents of float64, with a margin
-_MOST_BLOCKS = 4096
+_MOST_BLOCKS = 2**14
 _SWEEPS_PER_FACTORISATION = 40
+_SORTED_SWEEPS = 2
 
 
 def solve_sparse(
@@ -69,7 +71,7 @@ def _solve(problem: Problem, limits: Limits) -> Solution:
 
     start = np.zeros(passive.shape[0])
     if isinstance(problem, FirstExit) and status == 0 and problem.kappa != 0:
-        start = _start(equations, passive, direct)
+        start = _start(equations, passive, np.asarray(hops), direct)
     now = bellman.examine(equations, start, start + np.inf, tol, jnp.int32(0))
     while status == 0 and now.is_open(limits.max_steps):
         change = _factorised_step(now) if direct else _iterated_step(now)
@@ -119,8 +121,10 @@ def _factorised(matrix: Any, rhs: np.ndarray, dominant: bool) -> np.ndarray:
         return np.full_like(rhs, np.nan)
 
 
-def _start(equations: Equations, passive: sparse.csr_array, direct: bool) -> np.ndarray:
-    """Sweeps in the order of the best paths, then if need be the linear equation in z.
+def _start(
+    equations: Equations, passive: sparse.csr_array, hops: np.ndarray, direct: bool
+) -> np.ndarray:
+    """Sweeps down from the best paths' values, then if need be the linear equation in z.
 
     Both work on V = κv among the free states, and one more that stands for all the exits.
     """
@@ -142,12 +146,11 @@ def _start(equations: Equations, passive: sparse.csr_array, direct: bool) -> np.
     steps.data = cost[sources] - np.log(steps.data)
 
     def shortest(weights: np.ndarray) -> np.ndarray:
-        # The sliver puts each state after the next on its path.
-        graph = sparse.csr_array((weights.clip(1e-9), steps.indices, steps.indptr), steps.shape)
+        graph = sparse.csr_array((weights.clip(0), steps.indices, steps.indptr), steps.shape)
         return distances_to(graph, np.array([size]))
 
     V = shortest(steps.data)  # an upper bound, which sweeps lower
-    if not _sweep(steps, V) and direct:
+    if not _sweep(steps, V, hops[free]) and direct:
         scale = V - _HALF_RANGE
         if cost.min() >= 0:
             scale = np.maximum(scale, cost.min() * (V > 0))
@@ -163,27 +166,13 @@ def _start(equations: Equations, passive: sparse.csr_array, direct: bool) -> np.
     return start
 
 
-def _sweep(steps: sparse.csr_array, V: np.ndarray) -> bool:
+def _sweep(steps: sparse.csr_array, V: np.ndarray, hops: np.ndarray) -> bool:
     """Gauss-Seidel in place, a block of states at a time, while it promises to converge."""
-    order = np.argsort(V)[1:]
-    ordered, blocks = steps[order], []
-    edges = np.linspace(0, len(order), min(len(order) // 64, _MOST_BLOCKS) + 2).astype(int)
-    for first, end in zip(edges[:-1], edges[1:], strict=True):  # noqa: RUF007
-        bounds = ordered.indptr[first : end + 1]
-        own = slice(bounds[0], bounds[-1])
-        blocks.append(
-            (
-                order[first:end],
-                ordered.data[own],
-                ordered.indices[own],
-                bounds[:-1] - bounds[0],
-                np.diff(bounds),
-            )
-        )
-
     last = np.inf
-    for left in range(_SWEEPS_PER_FACTORISATION, 0, -1):
-        before = V.copy()
+    for count in range(_SWEEPS_PER_FACTORISATION):
+        before, left = V.copy(), _SWEEPS_PER_FACTORISATION - count
+        if count < _SORTED_SWEEPS:  # outwards from the exits, and then by rising value
+            blocks = list(_blocks(steps, np.argsort(V[:-1] if count else hops)))
         for states, weights, targets, starts, lengths in blocks:
             totals = weights + V[targets]
             least = np.minimum.reduceat(totals, starts)
@@ -193,7 +182,26 @@ def _sweep(steps: sparse.csr_array, V: np.ndarray) -> bool:
         change, goal = np.abs(V - before).max(), 4 * np.finfo(float).eps * (1 + np.abs(V).max())
         if change <= goal:
             return True
-        if change * min(change / last, 1) ** left > goal:
+        if count >= _SORTED_SWEEPS and change * min(change / last, 1) ** left > goal:
             break
         last = change
     return False
+
+
+def _blocks(steps: sparse.csr_array, order: np.ndarray) -> Iterator[tuple[np.ndarray, ...]]:
+    """Runs of states none of which needs an earlier one of the run, with their rows.
+
+    Past a budget, runs get longer, and some of their states wait a sweep for news.
+    """
+    places, ordered = np.append(np.argsort(order), -1), steps[order]
+    lengths, needs = np.diff(ordered.indptr), places[ordered.indices]
+    needs[needs >= np.arange(len(lengths)).repeat(lengths)] = -1
+    latest = np.maximum.accumulate(np.maximum.reduceat(needs, ordered.indptr[:-1]))
+    first, count = 0, 0
+    while first < len(lengths):
+        least = 1 + (count > _MOST_BLOCKS) * (len(lengths) // _MOST_BLOCKS)
+        end = min(max(int(latest.searchsorted(first)), first + least), len(lengths))
+        own, starts = slice(*ordered.indptr[[first, end]]), ordered.indptr[first:end]
+        rows = ordered.data[own], ordered.indices[own], starts - starts[0], lengths[first:end]
+        yield order[first:end], *rows
+        first, count = end, count + 1

@@ -70,16 +70,13 @@ def forecast(
     """
     require_type("problem", problem, Problem)
     require_type("policy", policy, Policy)
-    size, first = whole_number("components", components), 1
+    size = whole_number("components", components)
     if start is not None:
         require_type("start", start, Mixture)
         Layout(("Z",), ("K", "n")).check("start.means", start.means.shape, problem.sizes)
-        first = start.weights.shape[-1]
     modes, horizon = problem.num_modes, problem.horizon
     entries = 4 * modes * size * (problem.num_states + 1) ** 2 * (horizon + 1 + modes)
     refuse_oversize(entries, f"A forecast with {size} components")
-    if first * modes ** min(horizon, 64) > size:
-        refuse_long_merge(max(modes * size, first))
     steps = horizon if lookahead is None else whole_number("lookahead", lookahead, least=0)
     alpha = None if alpha is None else read_alpha(alpha)
     sign = read_sign(optimistic)
@@ -100,7 +97,13 @@ def _forecast(
     loop, values = close_policy(system, policy), None
     local = system._replace(origin=jnp.zeros_like(system.origin))  # states stay relative to it
     first, start_status = _first_law(system, start, size)
-    status = first_fault(status, start_status)
+    status, given = (
+        first_fault(status, start_status),
+        1 if start is None else start.weights.shape[-1],
+    )
+    fits = given * problem.num_modes ** min(problem.horizon, 64) <= size
+    if not fits:
+        refuse_long_merge(max(problem.num_modes * size, given))
     if alpha is not None:
         status = first_fault(status, unless(POSITIVE.holds(alpha), Status.INVALID_BUDGET))
         pull = sign * system.weights / alpha.astype(system.weights.dtype)
@@ -116,7 +119,7 @@ def _forecast(
             law = law._replace(
                 log_weights=select(crowded, _reweighted(law, costs), law.log_weights)
             )
-        law = jax.vmap(functools.partial(merged, size=size))(law)
+        law = jax.vmap(functools.partial(merged, size=size, fits=fits))(law)
         return law, law
 
     inputs = (log_or_minus_infinity(system.chain), loop.F, loop.noise, values)

@@ -8,6 +8,8 @@ waits for, so two at once can deadlock.
 """
 
 import functools
+import itertools
+import math
 import operator
 from collections.abc import Iterable
 
@@ -24,6 +26,7 @@ _LARGEST_UNROLLED_SUM = 3
 _LARGEST_FUSED_SUM = 16
 _LARGEST_SIDE_IN_LANES = 32
 _LARGEST_UNROLLED_FACTOR = 4
+_LARGEST_UNROLLED_DETERMINANT = 8
 
 
 def epsilon_of(array: Array) -> float:
@@ -199,8 +202,16 @@ def solve_general(
 
 
 def log_det(a: Float[Array, "... n n"]) -> Float[Array, "..."]:
-    """Not finite unless `a` is positive definite."""
-    return -2 * jnp.log(diagonal(whitener(a))).sum(-1)
+    """Not finite unless `a` is positive definite. Products of three pivots must be in range."""
+    size = a.shape[-1]
+    if size > _LARGEST_UNROLLED_DETERMINANT:
+        return -2 * jnp.log(diagonal(whitener(a))).sum(-1)
+    rest = [[a[..., i, j] for j in range(i + 1)] for i in range(size)]
+    for k in range(size):
+        for i, j in itertools.combinations_with_replacement(range(k + 1, size), 2):
+            rest[j][i] -= rest[j][k] * (rest[i][k] * (1 / rest[k][k]))
+    pivots = [jnp.maximum(rest[k][k], 0) for k in range(size)]
+    return _add(jnp.log(math.prod(pivots[k : k + 3])) for k in range(0, size, 3))
 
 
 def is_definite(a: Float[Array, "... n n"]) -> Bool[Array, "..."]:

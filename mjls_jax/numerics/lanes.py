@@ -137,6 +137,15 @@ def _slice(equation: JaxprEqn, operands: Arrays, lanes: int) -> Arrays:
     return [lax.slice(operands[0], (*start, 0), (*end, lanes), strides and (*strides, 1))]
 
 
+def _window(equation: JaxprEqn, operands: Arrays, lanes: int) -> Arrays:
+    """A dynamic slice. One that all lanes share needs no gather."""
+    source, *starts = operands
+    if any(map(np.ndim, starts)):
+        return _by_vmap(equation, operands, lanes)
+    sizes = (*equation.params["slice_sizes"], lanes)
+    return [lax.dynamic_slice(source, (*starts, jnp.zeros_like(starts[0])), sizes)]
+
+
 def _sum(equation: JaxprEqn, operands: Arrays, lanes: int) -> Arrays:
     return [fused_sum(operands[0], equation.params["axes"])]
 
@@ -199,6 +208,7 @@ _RULES: dict[str, Callable[[JaxprEqn, Arrays, int], Arrays]] = {
     **dict.fromkeys(("reduce_and", "reduce_max", "reduce_min", "squeeze"), _unchanged),
     **dict.fromkeys(("concatenate", "stack"), _join),
     "broadcast_in_dim": _broadcast,
+    "dynamic_slice": _window,
     "reduce_sum": _sum,
     "reshape": _reshape,
     "scan": _scan,

@@ -226,7 +226,8 @@ def abreast_under_vmap(function: Callable[[Any], Tree]) -> Callable[[Any], Tree]
         def member(varying: Any) -> Tree:
             return function(eqx.combine(varying, shared))
 
-        width = block_width(size, bytes_of(jax.eval_shape(member, take(varying, 0))))
+        first = take(varying, 0)
+        width = block_width(size, max(2 * bytes_of(first), bytes_of(jax.eval_shape(member, first))))
         if width < _FEWEST_LANES:
             outputs = jax.vmap(member)(varying)
         else:
