@@ -5,7 +5,7 @@ INSTALLED := .venv/.installed
 .PHONY: demo test test-all lint bench gpu notebooks
 
 demo: $(INSTALLED)
-	$(BIN)/python docs/demo.py demo.png
+	$(BIN)/mjls demo
 
 # Tests in one file share compiled code, so each file stays on one worker.
 PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile
@@ -25,6 +25,9 @@ bench: $(INSTALLED)
 	$(BIN)/python -m pip install --quiet --editable '.[bench]'
 	$(BIN)/python -m benchmarks.compare
 	$(BIN)/python -m benchmarks.speed
+	$(BIN)/python -m benchmarks.mixtures
+	$(BIN)/python -m benchmarks.lmdp
+	$(BIN)/python -m benchmarks.deployment
 	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.reliability
 

@@ -3,6 +3,10 @@
 from mjls_jax import examples, lmdp, mixtures, plot
 from mjls_jax.control.guided import GuidedSearch, PolicyStep, guided_search, policy_step
 from mjls_jax.control.nominal import Solution, solve
+from mjls_jax.control.stationary import stability_radius
+from mjls_jax.files.api import load, save
+from mjls_jax.learn.counts import budget_from_counts, count_transitions
+from mjls_jax.learn.fit import Fit, fit
 from mjls_jax.model.parts import Cost, Dynamics, Initial
 from mjls_jax.model.policy import Policy
 from mjls_jax.model.problem import Problem, stack
@@ -16,6 +20,7 @@ from mjls_jax.robust.alternate import Alternation, alternate
 from mjls_jax.robust.ball import RowBudget
 from mjls_jax.robust.chains import chain_kl, interpolate_chains
 from mjls_jax.robust.solve import RobustSolution, solve_robust
+from mjls_jax.robust.stationary import StationarySolution, solve_stationary
 from mjls_jax.robust.worst_case import WorstCase, worst_case
 from mjls_jax.sweeps.directory import read_sweep
 from mjls_jax.sweeps.run import sweep
@@ -25,6 +30,7 @@ __all__ = [
     "Cost",
     "Dynamics",
     "Evaluation",
+    "Fit",
     "GuidedSearch",
     "Initial",
     "Moments",
@@ -37,23 +43,31 @@ __all__ = [
     "RowBudget",
     "Simulation",
     "Solution",
+    "StationarySolution",
     "Status",
     "WorstCase",
     "alternate",
+    "budget_from_counts",
     "chain_kl",
+    "count_transitions",
     "evaluate",
     "examples",
+    "fit",
     "guided_search",
     "interpolate_chains",
     "lmdp",
+    "load",
     "mixtures",
     "plot",
     "policy_step",
     "random_problem",
     "read_sweep",
+    "save",
     "simulate",
     "solve",
     "solve_robust",
+    "solve_stationary",
+    "stability_radius",
     "stack",
     "sweep",
     "worst_case",

@@ -126,3 +126,14 @@ def two_hills(risk: float = 0.0, nodes: int = 121) -> Gridded:
     )
     passive, cost = lmdp.discretise(diffusion, grid, step)
     return Gridded(lmdp.AverageCost(passive, cost, risk), diffusion, grid, step)
+
+
+def packet_loss(loss: float = 0.2, horizon: int = 30, mode_delay: int = 1) -> Problem:
+    """An unstable scalar plant whose command is lost (mode 1), independently at each step.
+
+    By default the controller learns of a loss only a step later, from the missing receipt.
+    """
+    odds = [1 - loss, loss]
+    dynamics = Dynamics(A=[[[1.5]]], B=[[[1.0]], [[0.0]]], noise=0.01)
+    initial = Initial(mean=1.0, modes=odds)
+    return Problem(dynamics, [odds, odds], Cost(Q=1.0, R=0.1), initial, horizon, 1.0, mode_delay)

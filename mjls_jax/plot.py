@@ -1,24 +1,69 @@
 """Matplotlib figures. Each function draws on the given axes, or on new ones, and returns them."""
 
+import importlib
+import itertools
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from mjls_jax.lmdp.diffusion import Grid
 from mjls_jax.model.layout import Layout
+from mjls_jax.model.policy import Policy
+from mjls_jax.model.problem import Problem
 from mjls_jax.model.values import Numbers, require_type
+from mjls_jax.robust.worst_case import worst_case
 
 Axes = Any  # Matplotlib's, which is loaded only when something is drawn
 
+_COLOURS = ("#D55E00", "#0072B2", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")  # colour-blind safe
 
-def _axes(axes: Axes | None) -> Axes:
-    if axes is not None:
-        return axes
+
+def _matplotlib(module: str) -> Any:
     try:
-        from matplotlib import pyplot
+        return importlib.import_module(f"matplotlib.{module}")
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError("Plots need Matplotlib: install the extra 'plot'.") from error
-    return pyplot.subplots(layout="constrained")[1]
+
+
+def new_figure(width: float = 10, height: float = 3.8) -> Any:
+    """A figure that belongs to no window, for saving."""
+    return _matplotlib("figure").Figure((width, height), dpi=120, layout="constrained")
+
+
+def _axes(axes: Axes | None) -> Axes:
+    return _matplotlib("pyplot").subplots(layout="constrained")[1] if axes is None else axes
+
+
+def worst_costs(
+    problem: Problem, policies: Mapping[str, Policy], deltas: Numbers, axes: Axes | None = None
+) -> Axes:
+    """Each named policy's worst-case cost against the budget δ."""
+    axes = _axes(axes)
+    for colour, (name, policy) in zip(itertools.cycle(_COLOURS), policies.items()):
+        costs = [worst_case(problem, policy, delta).cost for delta in deltas]
+        axes.plot(deltas, costs, color=colour, label=f"{name} policy")
+    axes.set(xlabel="KL budget δ", ylabel="worst expected cost")
+    axes.legend()
+    return axes
+
+
+def mode_probabilities(problem: Problem, chain: Numbers, axes: Axes | None = None) -> Axes:
+    """Each mode's probability over time under `chain`, and dashed under the problem's own."""
+    axes = _axes(axes)
+    for each, style in ((problem.replace(chain=chain), "-"), (problem, "--")):
+        steps = np.broadcast_to(each.chain, (each.horizon, *each.chain.shape[1:]))
+        laws = np.array(
+            [*itertools.accumulate(steps, np.matmul, initial=np.asarray(each.initial.modes))]
+        )
+        for mode, colour in zip(range(each.num_modes), itertools.cycle(_COLOURS)):
+            axes.plot(
+                laws[:, mode], style, color=colour, label=f"mode {mode}" if style == "-" else None
+            )
+    axes.plot([], "--", color="grey", label="under the nominal chain")
+    axes.set(xlabel="step", ylabel="probability of the mode")
+    axes.legend()
+    return axes
 
 
 def field(

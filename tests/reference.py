@@ -205,3 +205,16 @@ class Adversary:
                 chains, gradients = chains[keep], gradients[keep]
             chains = chains + 0.7 * (self._spend(gradients, delta) - chains)
         return best
+
+
+def growth(A, B, gain, chain, delay=0):
+    """The mean-square radius, from the Kronecker matrix."""
+    A, B, gain, chain = map(np.asarray, (A, B, gain, chain))
+    A, modes = np.broadcast_to(A, (len(chain), *A.shape[1:])), range(len(chain))
+
+    def block(z, later):
+        driving = later if delay else z
+        F = A[driving] + B[driving] @ gain[z]
+        return chain[z, later] * np.kron(F, F)
+
+    return np.abs(np.linalg.eigvals(np.block([[block(z, y) for z in modes] for y in modes]))).max()

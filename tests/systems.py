@@ -69,3 +69,22 @@ def mixture(seed, count=6, states=2):
     rng = np.random.default_rng(seed)
     weights, means = rng.dirichlet(np.ones(count)), 2 * rng.normal(size=(count, states))
     return mj.mixtures.Mixture(weights, means, covariances(rng, count, states))
+
+
+def trajectories(seed, lengths, modes=2, states=2, actions=1):
+    """A stable sticky system, and its states, actions and modes under random actions."""
+    rng = np.random.default_rng(seed)
+    A = 0.8 * np.linalg.qr(rng.normal(size=(modes, states, states)))[0]
+    B, offset = rng.normal(size=(modes, states, actions)), rng.normal(size=(modes, states))
+    noise, chain = 0.1 * covariances(rng, modes, states), 0.85 * np.eye(modes) + 0.15 / modes
+    roots, logs = np.linalg.cholesky(noise), []
+    for length in lengths:
+        path, taken, visited = [rng.normal(size=states)], rng.normal(size=(length, actions)), [0]
+        for action in taken:
+            z = visited[-1]
+            path.append(
+                A[z] @ path[-1] + B[z] @ action + offset[z] + roots[z] @ rng.normal(size=states)
+            )
+            visited.append(rng.choice(modes, p=chain[z]))
+        logs.append((np.array(path), taken, np.array(visited)))
+    return (A, B, offset, noise, chain), *map(list, zip(*logs, strict=True))

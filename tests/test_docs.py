@@ -2,7 +2,6 @@
 
 import json
 import re
-import runpy
 from pathlib import Path
 
 import jax
@@ -32,12 +31,6 @@ def blocks(page, language):
 def run_notebook(name):
     cells = json.loads((ROOT / "notebooks" / f"{name}.ipynb").read_bytes())["cells"]
     return run("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")
-
-
-def test_the_demo_prints_the_readmes_table_and_saves_a_figure(tmp_path, capsys):
-    runpy.run_path(ROOT / "docs" / "demo.py")["main"](tmp_path / "demo.png")
-    assert blocks("README.md", "text")[0] in capsys.readouterr().out
-    assert (tmp_path / "demo.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_the_readme():

@@ -25,9 +25,12 @@ LAYERS = [
     "robust",
     "mixtures",
     "lmdp",
+    "learn",
+    "files",
     "examples",
     "plot",
     "sweeps",
+    "cli",
 ]
 
 

@@ -40,6 +40,7 @@ from mjls_jax.passes.system import (
     as_policy,
     close,
     lift_gain,
+    lift_terms,
 )
 
 Forward = Callable[[Policy], Any] | None
@@ -110,7 +111,7 @@ def policy_step(
     """
     require_exploratory(problem, policy)
     limits = read_limits(tol, default_steps(dual) if max_steps is None else max_steps)
-    epsilon, other = read_number("epsilon", epsilon), _read_forward(forward)
+    epsilon, other = read_number("epsilon", epsilon), _read_forward(forward, problem)
     return _policy_step(problem, policy, epsilon, limits, other, dual=read_dual(dual))
 
 
@@ -133,11 +134,13 @@ def guided_search(
     """
     require_exploratory(problem, policy)
     limits = read_limits(tol, default_steps(dual) if max_steps is None else max_steps)
-    schedule, other = read_schedule(epsilon, iterations), _read_forward(forward)
+    schedule, other = read_schedule(epsilon, iterations), _read_forward(forward, problem)
     return _guided_search(problem, policy, schedule, limits, other, dual=read_dual(dual))
 
 
-def _read_forward(forward: Any) -> Function | None:
+def _read_forward(forward: Any, problem: Problem) -> Function | None:
+    if forward is not None and problem.mode_delay:
+        raise ValueError("Another forward pass needs a problem without mode_delay.")
     return None if forward is None else read_function("forward", forward)
 
 
@@ -203,9 +206,8 @@ def admit_centre(
     problem: Problem, policy: Policy, epsilon: Array
 ) -> tuple[System, Gaussian, Int[Array, ""]]:
     system, policy, status = admit_pair(problem, policy)
-    centre = Gaussian(
-        lift_gain(system, policy), matmul(policy.cov, kernels.whitener(policy.cov).mT)
-    )
+    root = matmul(policy.cov, kernels.whitener(policy.cov).mT)
+    centre = Gaussian(lift_gain(system, policy), lift_terms(system, root))
     leading = system.chain.shape[:2]
     centre = jax.tree.map(lambda x: jnp.broadcast_to(x, (*leading, *x.shape[2:])), centre)
     status = first_fault(

@@ -1,5 +1,6 @@
 """The optimal policy for a known chain: the coupled Riccati recursion."""
 
+import functools
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -54,9 +55,10 @@ def _solve(problem: Problem) -> Solution:
     policy, value = as_policy(system, reply.gain), as_quadratic(system, reply.values)
     cost = total_cost(system, reply.values)
     status = first_fault(status, reply.status, overflow_in(cost, policy.offset, value.constant))
-    return Solution(status, jnp.int32(system.horizon), policy, cost, value)
+    return Solution(status, jnp.int32(problem.horizon), policy, cost, value)
 
 
+@functools.singledispatch
 def best_reply(system: System, chain: Chain) -> Reply:
     def greedy(stage: Stage, expected: Array) -> tuple[ClosedLoop, tuple[Array, ...]]:
         H, N = action_terms(stage, expected)

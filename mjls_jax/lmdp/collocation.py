@@ -17,10 +17,8 @@ from mjls_jax.lmdp.problems import read_mask, read_risk
 from mjls_jax.model.layout import Layout, refuse_oversize
 from mjls_jax.model.options import read_function, read_optimiser, read_positive
 from mjls_jax.model.values import (
-    FINITE,
-    POSITIVE,
+    POSITIVE_FINITE,
     Numbers,
-    Rule,
     is_traced,
     real_array,
     require_type,
@@ -30,6 +28,7 @@ from mjls_jax.numerics import kernels
 from mjls_jax.numerics.implicit import implicit_root
 from mjls_jax.numerics.kernels import Scalar, matmul, matvec
 from mjls_jax.numerics.minimise import descend
+from mjls_jax.numerics.operators import invert_densely
 from mjls_jax.numerics.solver import blank_failure
 from mjls_jax.numerics.status import Result, Status, first_fault, overflow_in, unless
 
@@ -54,7 +53,7 @@ class Gaussians(eqx.Module):
 
     def __init__(self, centres: Numbers, widths: Numbers) -> None:
         self.centres = read_points("centres", centres)
-        layout = Layout(("K",), ("n",), Rule(FINITE.tests + POSITIVE.tests))
+        layout = Layout(("K",), ("n",), POSITIVE_FINITE)
         widths = layout.read("widths", widths, dict(zip("Kn", self.centres.shape, strict=True)))
         self.log_widths = jnp.broadcast_to(jnp.log(widths), self.centres.shape)
 
@@ -260,11 +259,6 @@ def _average_cost(F: Array, H: Array) -> _Fit:
             matvec(M, root[:-1]) - root[-1] * root[:-1], jnp.sum(mean * root[:-1]) - 1
         )
 
-    inverse = jax.tree_util.Partial(_solve, lax.stop_gradient(jax.jacfwd(residual)(root)))
-    root = implicit_root(residual, root, inverse=inverse)
+    root = implicit_root(residual, root, inverse=jax.tree_util.Partial(invert_densely))
     weights, z = root[:-1], root[-1] * matvec(F, root[:-1])
     return _Fit(weights, jnp.zeros_like(root[-1]), _relative(matvec(H, weights) - z, z), root[-1])
-
-
-def _solve(matrix: Array, rhs: Array, transpose: bool) -> Array:
-    return jnp.linalg.solve(matrix.T if transpose else matrix, rhs)

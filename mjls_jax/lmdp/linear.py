@@ -1,6 +1,6 @@
 """The linear equations of policy evaluation, which also give derivatives and stationary laws."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
@@ -45,7 +45,7 @@ class Evaluation(NamedTuple):
             )
         )
 
-    def exactly(self, rhs: States, transpose: bool) -> States:
+    def exactly(self, _: Any, rhs: States, transpose: bool) -> States:
         """The solution, or NaN."""
         solution, found = self.solve(rhs, transpose)
         return jnp.where((rhs == 0).all(), 0, jnp.where(found, solution, jnp.nan))

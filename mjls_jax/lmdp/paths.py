@@ -10,12 +10,12 @@ from scipy import sparse
 from scipy.sparse import csgraph
 
 from mjls_jax.lmdp.problems import FirstExit
-from mjls_jax.lmdp.sparse import distances_to, refuse_tracers, solve_sparse
+from mjls_jax.lmdp.sparse import distances_to, solve_sparse
 from mjls_jax.lmdp.transitions import Transitions
 from mjls_jax.model.indices import read_index
 from mjls_jax.model.layout import Layout
 from mjls_jax.model.options import read_positive
-from mjls_jax.model.values import BOUNDED_BELOW, Numbers, is_traced, real_array
+from mjls_jax.model.values import BOUNDED_BELOW, Numbers, is_traced, real_array, refuse_tracers
 from mjls_jax.numerics.entropy import log_normalise
 from mjls_jax.numerics.status import Result
 

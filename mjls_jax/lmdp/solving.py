@@ -136,8 +136,8 @@ def _stationary_law(law: Transitions) -> tuple[States, Array]:
     weights = lax.custom_linear_solve(
         functools.partial(matrix.times, transpose=True),
         first,
-        lambda _, rhs: matrix.exactly(rhs, True),
-        lambda _, rhs: matrix.exactly(rhs, False),
+        functools.partial(matrix.exactly, transpose=True),
+        functools.partial(matrix.exactly, transpose=False),
     )
     weights -= lax.stop_gradient(jnp.where(closed, jnp.minimum(weights, 0), weights))  # round-off
     return jnp.where(alone & (status == 0), weights, jnp.nan), alone

@@ -17,7 +17,7 @@ from mjls_jax.lmdp.problems import AverageCost, FiniteHorizon, FirstExit, Proble
 from mjls_jax.lmdp.solution import Solution
 from mjls_jax.lmdp.solving import MAX_STEPS, solution_of, solve, tolerance
 from mjls_jax.model.options import Limits, read_limits
-from mjls_jax.model.values import is_traced
+from mjls_jax.model.values import refuse_tracers
 from mjls_jax.numerics.solver import blank_failure
 from mjls_jax.numerics.status import Status, first_fault, unless
 
@@ -41,13 +41,6 @@ def solve_sparse(
         if isinstance(problem, FiniteHorizon):
             return jax.device_get(solve(problem))
         return jax.device_get(_solve(problem, read_limits(tol, max_steps)))
-
-
-def refuse_tracers(name: str, inputs: Any, advice: str = "") -> None:
-    if is_traced(inputs):
-        raise TypeError(
-            f"{name} runs on the host, so it cannot run under jit, vmap or grad.{advice}"
-        )
 
 
 def distances_to(weights: sparse.csr_array, goals: np.ndarray, **options: Any) -> np.ndarray:

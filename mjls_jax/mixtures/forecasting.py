@@ -70,6 +70,8 @@ def forecast(
     """
     require_type("problem", problem, Problem)
     require_type("policy", policy, Policy)
+    if problem.mode_delay:
+        raise ValueError("forecast needs a problem without mode_delay. evaluate gives the moments.")
     size = whole_number("components", components)
     if start is not None:
         require_type("start", start, Mixture)

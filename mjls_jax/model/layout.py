@@ -119,6 +119,14 @@ class Part(eqx.Module):
             [layout.expand(f"{prefix}.{name}", x, sizes) for name, layout, x in self._entries()]
         )
 
+    def refuse_time(self, prefix: str) -> None:
+        for name, layout, x in self._entries():
+            if len(layout.leading) == 2 and x.ndim >= 2 + len(layout.core) and x.size > x[0].size:
+                raise ValueError(
+                    f"{prefix}.{name} has shape {x.shape}, but here it may not vary in time. For a "
+                    "batch, use jax.vmap."
+                )
+
     def is_valid(self) -> Bool[Array, ""]:
         return jnp.stack([layout.rule.holds(x) for _, layout, x in self._entries()]).all()
 

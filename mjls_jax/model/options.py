@@ -12,11 +12,10 @@ from jaxtyping import Array, Float, Int
 
 from mjls_jax.model.layout import Layout, refuse_oversize
 from mjls_jax.model.values import (
-    FINITE,
     NON_NEGATIVE,
     POSITIVE,
+    POSITIVE_FINITE,
     Numbers,
-    Rule,
     is_traced,
     whole_number,
 )
@@ -73,7 +72,7 @@ def read_alpha(alpha: Numbers) -> Float[Array, ""]:
 
 
 def read_positive(name: str, value: Numbers) -> Float[Array, ""]:
-    return Layout((), (), Rule(FINITE.tests + POSITIVE.tests)).read(name, value, {})
+    return Layout((), (), POSITIVE_FINITE).read(name, value, {})
 
 
 def read_sign(optimistic: Any) -> Int[Array, ""]:

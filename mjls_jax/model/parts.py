@@ -4,14 +4,16 @@ from collections.abc import Sequence
 from typing import Self
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from mjls_jax.model.layout import Part, Sizes, laid_out
+from mjls_jax.model.layout import Layout, Part, Sizes, laid_out
 from mjls_jax.model.mixture import Mixture
 from mjls_jax.model.values import (
     COVARIANCE,
+    POSITIVE_FINITE,
     PROBABILITIES,
     WEIGHT,
     Numbers,
@@ -19,6 +21,8 @@ from mjls_jax.model.values import (
     real_array,
     require_type,
 )
+from mjls_jax.numerics.exponential import sampled
+from mjls_jax.numerics.kernels import matmul, matvec
 
 
 class Dynamics(Part):
@@ -42,6 +46,26 @@ class Dynamics(Part):
             self.B = jnp.zeros((1, self.num_states, 1), self.B.dtype)
         self.offset = self._read("offset", offset, n=self.num_states)
         self.noise = self._read("noise", noise, n=self.num_states)
+
+    @classmethod
+    def from_continuous(
+        cls, A: Numbers, B: Numbers, dt: Numbers, offset: Numbers = 0, noise: Numbers = 0
+    ) -> "Dynamics":
+        """Sample ds = (A s + B a + offset) dt + dw exactly, where dw has the covariance noise·dt.
+
+        The action and the mode are held for each step, of length `dt`.
+        """
+        rates, dt = cls(A, B, offset, noise), Layout((), (), POSITIVE_FINITE).read("dt", dt, {})
+        sizes = {"n": rates.num_states, "m": rates.num_actions}
+        for _, layout, array in rates._entries():
+            leading = array.shape[: max(array.ndim - len(layout.core), 0)]
+            sizes |= {
+                axis: size for axis, size in zip("ZT", leading[::-1], strict=False) if size > 1
+            } | sizes
+        A, B, offset, noise = jax.tree.leaves(Part.expanded(rates, sizes))
+        A, integral, noise = sampled(A, noise, dt)
+        terms = A, matmul(integral, B), matvec(integral, offset), noise
+        return cls(*(term[0] if len(term) == 1 else term for term in terms))
 
     @property
     def num_states(self) -> int:

@@ -1,6 +1,6 @@
 """Linear Gaussian feedback."""
 
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -64,11 +64,11 @@ class Policy(Part):
         t, mode = read_index("t", t, self._count(0)), read_index("mode", mode, self._count(1))
         return _act(self, t, mode, state, key)
 
-    def admitted(self, problem: Problem) -> tuple[Self, Int[Array, ""]]:
-        """The policy in the problem's precision, and a status that says whether it is valid."""
+    def admitted(self, sizes: Sizes, dtype: Any) -> tuple[Self, Int[Array, ""]]:
+        """The policy in a problem's precision, and a status that says whether it is valid."""
         self._refuse_batch()
-        given = jax.tree.map(lambda leaf: jnp.asarray(leaf, problem.chain.dtype), self)
-        given = given.expanded(problem.sizes)
+        given = jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype), self)
+        given = given.expanded(sizes)
         return given.normalised(), unless(given.is_valid(), Status.INVALID_POLICY)
 
     def _count(self, axis: int) -> int | None:

@@ -12,7 +12,14 @@ from jaxtyping import Array, Float, Int
 
 from mjls_jax.model.layout import Layout, Sizes, refuse_oversize
 from mjls_jax.model.parts import Cost, Dynamics, Initial
-from mjls_jax.model.values import DISCOUNT, PROBABILITIES, Numbers, require_type, whole_number
+from mjls_jax.model.values import (
+    DISCOUNT,
+    PROBABILITIES,
+    Numbers,
+    is_traced,
+    require_type,
+    whole_number,
+)
 from mjls_jax.numerics.status import Status, first_fault, unless
 
 Tree = TypeVar("Tree")
@@ -25,6 +32,16 @@ def read_chain(name: str, chain: Numbers) -> Array:
     """A checked `[Z, Z]` or `[T, Z, Z]` chain. The number 1 is the chain of one mode."""
     is_scalar = np.isscalar(chain) or getattr(chain, "shape", None) == ()
     return CHAIN.read(name, [[chain]] if is_scalar else chain, {})
+
+
+def read_discount(discount: Numbers) -> Float[Array, ""]:
+    return _DISCOUNT.read("discount", discount, {})
+
+
+def read_delay(mode_delay: Any) -> int:
+    if is_traced(mode_delay) or np.asarray(mode_delay).tolist() not in (0, 1):
+        raise ValueError(f"mode_delay must be a static 0 or 1, but is {mode_delay!r}.")
+    return int(mode_delay)
 
 
 def admit_model(
@@ -44,6 +61,10 @@ class Problem(eqx.Module):
 
     The mode at step t is observed, and drives the step to t + 1. `chain[z, z']` is P(z' | z),
     with shape `[Z, Z]` or `[T, Z, Z]`. The cost at step t is weighted by `discount ** t`.
+
+    With `mode_delay=1` the policy and the value are indexed by the previous mode. At the first
+    step there is none, and mode 0 stands for it.
+
     Arrays are stored at full rank, with size 1 on the axes that they share.
     """
 
@@ -53,6 +74,7 @@ class Problem(eqx.Module):
     initial: Initial
     horizon: int = eqx.field(static=True)
     discount: Float[Array, ""]
+    mode_delay: int = eqx.field(static=True)
 
     def __init__(
         self,
@@ -62,6 +84,7 @@ class Problem(eqx.Module):
         initial: Initial,
         horizon: int,
         discount: Numbers = 1.0,
+        mode_delay: int = 0,
     ) -> None:
         require_type("dynamics", dynamics, Dynamics)
         require_type("cost", cost, Cost)
@@ -73,7 +96,17 @@ class Problem(eqx.Module):
         self.chain = CHAIN.expand("chain", chain, sizes)
         self.cost = cost.expanded(sizes)
         self.initial = initial.expanded(sizes)
-        self.discount = jnp.asarray(_DISCOUNT.read("discount", discount, {}))
+        self.discount = jnp.asarray(read_discount(discount))
+        self.mode_delay = read_delay(mode_delay)
+        if (
+            self.mode_delay
+            and not is_traced(initial)
+            and not _ignores_mode(jax.device_get(initial))
+        ):
+            raise ValueError(
+                "With mode_delay, initial.mean and initial.cov may not vary by mode: the first "
+                "state would give the first mode away."
+            )
         refuse_oversize(8 * self.entries_per_pass, f"A problem with horizon {self.horizon}")
 
     @property
@@ -96,7 +129,7 @@ class Problem(eqx.Module):
     def entries_per_pass(self) -> int:
         """About how many numbers one sweep over the horizon stores."""
         width = self.num_states + self.num_actions + 1
-        return self.horizon * self.num_modes * (width**2 + self.num_modes)
+        return (1 + self.mode_delay) * self.horizon * self.num_modes * (width**2 + self.num_modes)
 
     def replace(self, **fields: Any) -> "Problem":
         """A copy with some of the constructor's arguments changed, checked afresh."""
@@ -120,7 +153,10 @@ class Problem(eqx.Module):
         status = first_fault(
             status,
             unless(cost.is_valid(), Status.INVALID_COST),
-            unless(initial.is_valid(), Status.INVALID_INITIAL),
+            unless(
+                initial.is_valid() & (not self.mode_delay or _ignores_mode(initial)),
+                Status.INVALID_INITIAL,
+            ),
             unless(DISCOUNT.holds(given.discount), Status.INVALID_DISCOUNT),
         )
         clean = eqx.tree_at(
@@ -129,6 +165,11 @@ class Problem(eqx.Module):
             (dynamics, chain, cost.normalised(), initial.normalised()),
         )
         return clean, status
+
+
+def _ignores_mode(initial: Initial) -> Any:
+    mean, cov = initial.mean, initial.cov
+    return (mean.ndim < 2 or (mean == mean[:1]).all()) & (cov.ndim < 3 or (cov == cov[:1]).all())
 
 
 def _sizes(dynamics: Dynamics, chain: Array, horizon: int) -> Sizes:
@@ -154,6 +195,8 @@ def stack(problems: Iterable[Tree]) -> Tree:
     for index, member in enumerate(members):
         require_type(f"problems[{index}]", member, type(members[0]))
         sizes = getattr(member, "sizes", None)
+        if getattr(member, "mode_delay", 0) != getattr(members[0], "mode_delay", 0):
+            raise ValueError(f"problems[{index}] and problems[0] differ in mode_delay.")
         if sizes != first:
             raise ValueError(
                 f"problems[{index}] has sizes {sizes}, but problems[0] has {first}. The horizon "

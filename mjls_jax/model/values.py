@@ -50,6 +50,13 @@ def is_traced(value: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
 
 
+def refuse_tracers(name: str, inputs: Any, advice: str = "") -> None:
+    if is_traced(inputs):
+        raise TypeError(
+            f"{name} runs on the host, so it cannot run under jit, vmap or grad.{advice}"
+        )
+
+
 def require_type(name: str, value: Any, kind: type) -> None:
     if not isinstance(value, kind):
         raise TypeError(f"{name} must be a {kind.__name__}, but is a {type(value).__name__}.")
@@ -213,6 +220,7 @@ _NOT_A_REWARD = Test(
 FINITE = Rule((_FINITE,))
 NON_NEGATIVE = Rule((_FINITE, _entry_must("not be negative", lambda x: x >= 0)))
 POSITIVE = Rule((_entry_must("be positive", lambda x: x > 0),))
+POSITIVE_FINITE = Rule((_FINITE, *POSITIVE.tests))
 BOUNDED_BELOW = Rule((_entry_must("be a number or +inf", lambda x: x > -np.inf),))
 MEASURED = Rule((_entry_must("be finite, or NaN if missing", lambda x: ~_namespace(x).isinf(x)),))
 DISCOUNT = Rule((_entry_must("lie in (0, 1]", lambda x: (x > 0) & (x <= 1)),))

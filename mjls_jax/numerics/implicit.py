@@ -47,7 +47,8 @@ def implicit_root(
 
     The root is a scalar, or a vector whose residual is x − step(x) for a well-scaled step. With
     `unit_slope`, that step does not depend on x. Unless it is `exact`, any derivative that is
-    used is NaN. Any residual will do if `inverse(rhs, transpose)` solves with its Jacobian.
+    used is NaN. Any residual will do if `inverse(map, rhs, transposed)` solves with its
+    Jacobian, which it gets as a linear map.
     """
     if VALUES_ONLY.value:
         return root
@@ -66,7 +67,10 @@ def implicit_root(
             return root, pull / linear(jnp.ones_like(root))
         if inverse is not None:
             return root, lax.custom_linear_solve(
-                linear, pull, lambda _, rhs: inverse(rhs, False), lambda _, rhs: inverse(rhs, True)
+                linear,
+                pull,
+                lambda *both: inverse(*both, False),
+                lambda *both: inverse(*both, True),
             )
         solve = functools.partial(_solve_linear, exact=exact)
         return root, lax.custom_linear_solve(linear, pull, solve, solve)

@@ -30,6 +30,8 @@ class Status(enum.IntEnum):
     NO_TILT = 13
     DIVERGES = 14
     REDUCIBLE = 15
+    UNSTABILISABLE = 16
+    DEGENERATE = 17
     INVALID_DYNAMICS = 20
     INVALID_CHAIN = 21
     INVALID_COST = 22
@@ -79,6 +81,11 @@ _MESSAGES = {
     Status.REDUCIBLE: (
         "the chain is reducible, and its average cost depends on the start; solve each class apart"
     ),
+    Status.UNSTABILISABLE: (
+        "the system cannot be stabilised: no policy was found that is mean-square stable under "
+        "the chain, or under every chain in the ball"
+    ),
+    Status.DEGENERATE: "the data are too few or too alike to determine every mode",
     Status.INVALID_DYNAMICS: "invalid dynamics: they must be finite, and noise a covariance",
     Status.INVALID_CHAIN: "invalid chain: each row must be non-negative and sum to 1",
     Status.INVALID_COST: (
@@ -86,7 +93,8 @@ _MESSAGES = {
         "costs are minimised"
     ),
     Status.INVALID_INITIAL: (
-        "invalid initial state: mean must be finite, cov a covariance and modes probabilities"
+        "invalid initial state: mean must be finite, cov a covariance and modes probabilities; "
+        "with mode_delay, mean and cov may not vary by mode"
     ),
     Status.INVALID_DISCOUNT: "invalid discount: it must lie in (0, 1]",
     Status.INVALID_POLICY: "invalid policy: it must be finite, and cov a covariance",

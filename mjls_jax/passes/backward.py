@@ -1,5 +1,6 @@
 """The value recursion. Evaluation and every kind of optimisation differ only in the action rule."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -41,6 +42,7 @@ def backward_pass(
     return jnp.concatenate([first[None], later]), records
 
 
+@functools.singledispatch
 def policy_values(system: System, chain: Chain, loop: ClosedLoop) -> Values:
     """The value of a loop that is closed already."""
     return backward_pass(system, chain, lambda loop, _: (loop, None), loop)[0]
@@ -64,5 +66,6 @@ def action_terms(stage: Stage, expected: Array) -> tuple[Array, Array]:
     return stage.R + matmul(reach, stage.B), stage.cross.mT + matmul(reach, stage.A)
 
 
+@functools.singledispatch
 def total_cost(system: System, values: Values) -> Float[Array, ""]:
     return inner(system.start, values[0]).sum()

@@ -47,4 +47,4 @@ def _evaluate(problem: Problem, policy: Policy, modes: Array | None) -> Evaluati
     moments, costs = centred_pass(system, loop)
     value = as_quadratic(system, policy_values(system, system.chain, loop))
     status = first_fault(status, overflow_in(costs.sum(), moments, value))
-    return Evaluation(status, jnp.int32(system.horizon), costs.sum(), costs, value, moments)
+    return Evaluation(status, jnp.int32(problem.horizon), costs.sum(), costs, value, moments)

@@ -1,5 +1,6 @@
 """The moment recursion. Costs are quadratic, so each mode's first two moments are exact."""
 
+import functools
 from typing import NamedTuple
 
 import equinox as eqx
@@ -44,7 +45,10 @@ def _advance(F: Array, noise: Array, second: Array) -> Array:
     return sandwich(F, second) + second[:, -1:, -1:] * noise
 
 
-def forward_pass(system: System, chain: Chain, loop: ClosedLoop) -> Flow:
+@functools.singledispatch
+def forward_pass(
+    system: System, chain: Chain, loop: ClosedLoop, first: Array | None = None
+) -> Flow:
     """Second moments about the origin, which is all that expected costs need."""
 
     def step(before: Array, current: tuple[Array, ...]) -> tuple[Array, tuple[Array, Array]]:
@@ -53,7 +57,9 @@ def forward_pass(system: System, chain: Chain, loop: ClosedLoop) -> Flow:
         return mix(transition.mT, after), (before, after)
 
     inputs = (chain, loop.F, loop.noise)
-    final, (before, after) = scan_time(step, system.start, inputs, system.horizon)
+    final, (before, after) = scan_time(
+        step, system.start if first is None else first, inputs, system.horizon
+    )
     return Flow(before, after, final)
 
 
@@ -104,8 +110,15 @@ def centred_pass(system: System, loop: ClosedLoop) -> tuple[Moments, Float[Array
     forms = sandwich(translation(centre).mT, system.with_terminal(loop.cost))
     costs = system.weights * inner(second, forms).sum(-1)
 
+    own = slice(-system.origin.shape[-1] - 1, None)  # without a stored action
+    second, centre = (
+        system.at_states(second)[..., own, own],
+        system.at_states(centre)[..., -system.origin.shape[-1] :],
+    )
     modes = second[..., -1, -1]
     given_mode = divide_or_zero(second, modes[..., None, None])
     residual = given_mode[..., :-1, -1]
     mean = jnp.where(modes[..., None] > 0, system.origin + centre + residual, 0)
-    return Moments(modes, mean, given_mode[..., :-1, :-1] - outer(residual, residual)), costs
+    return Moments(
+        modes, mean, given_mode[..., :-1, :-1] - outer(residual, residual)
+    ), system.at_states(costs)

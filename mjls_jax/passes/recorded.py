@@ -32,5 +32,8 @@ def modes_status(system: System, modes: Int[Array, "..."]) -> Int[Array, ""]:
 def following(system: System, modes: Int[Array, " length"]) -> System:
     """The system whose chain takes these modes for certain. Steps past them are left as is."""
     certain = jax.nn.one_hot(modes.astype(jnp.int32), len(system.modes), dtype=system.chain.dtype)
-    chain = system.chain.at[: len(modes) - 1].set(certain[1:, None])
+    own = system.at_transitions(system.chain).at[: len(modes) - 1].set(certain[1:, None])
+    chain = system.from_transitions(own, system.chain)
+    if system.delay is not None:
+        return system._replace(chain=chain.at[0].set(certain[:1]))
     return system._replace(modes=certain[0], chain=chain)

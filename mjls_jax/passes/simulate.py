@@ -1,5 +1,7 @@
 """Sampled trajectories."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
@@ -53,7 +55,7 @@ def simulate(
 def _simulate(
     key: PRNGKeyArray, problem: Problem, policy: Policy, recorded: Array | None, samples: int
 ) -> Simulation:
-    system, policy, status = admit_pair(problem, policy)
+    system, policy, status = admit_pair(problem, policy, unfolded=False)
     mode_key, start_key, step_key = jax.random.split(key, 3)
     if recorded is not None:
         status = first_fault(status, modes_status(system, recorded))
@@ -65,10 +67,13 @@ def _simulate(
     def form(left: Array, matrix: Array, right: Array) -> Array:
         return jnp.sum(left * matvec(matrix, right), axis=-1)
 
-    def step(x: Array, current: tuple) -> tuple[Array, tuple[Array, Array, Array]]:
-        key, mode, terms = current
+    def in_mode(terms: Any, mode: Array) -> Any:
         # Clipping lets a mode axis of size 1 serve every mode.
-        stage, gain, spread = jax.tree.map(lambda term: term.at[mode].get(mode="clip"), terms)
+        return jax.tree.map(lambda term: term.at[mode].get(mode="clip"), terms)
+
+    def step(x: Array, current: tuple) -> tuple[Array, tuple[Array, Array, Array]]:
+        key, mode, seen, (stage, rule) = current
+        stage, (gain, spread) = in_mode(stage, mode), in_mode(rule, seen)
         action_key, noise_key = jax.random.split(key)
         action = matvec(gain, x) + draw(action_key, spread)
         cost = (
@@ -79,8 +84,9 @@ def _simulate(
 
     first = system.mean[modes[0]] + draw(start_key, square_root(system.cov)[modes[0]])
     stages = system.stages._replace(noise=square_root(system.stages.noise))
-    terms = (stages, lift_gain(system, policy), square_root(policy.cov))
-    inputs = (jax.random.split(step_key, system.horizon), modes[:-1], terms)
+    terms = stages, (lift_gain(system, policy), square_root(policy.cov))
+    seen = jnp.pad(modes, ((problem.mode_delay, 0), (0, 0)))[: system.horizon]
+    inputs = (jax.random.split(step_key, system.horizon), modes[:-1], seen, terms)
     last, (path, actions, costs) = scan_time(step, first, inputs, system.horizon)
 
     states = jnp.concatenate([path, last[None]])[..., :-1] + system.origin

@@ -14,9 +14,10 @@ from jaxtyping import Array, Float, Int
 from mjls_jax.model.policy import Policy
 from mjls_jax.model.problem import Problem
 from mjls_jax.model.quadratic import Quadratic
-from mjls_jax.numerics.kernels import inner, matmul, matvec, outer, sandwich, symmetrise
+from mjls_jax.numerics.kernels import inner, matmul, matvec, mix, outer, sandwich, symmetrise
 from mjls_jax.numerics.loops import Tree
 from mjls_jax.numerics.status import first_fault
+from mjls_jax.passes.delay import Delay, with_action
 
 Chain = Float[Array, "T Z Z"]
 Gain = Float[Array, "T Z m N"]
@@ -49,7 +50,8 @@ class System(NamedTuple):
     mean: Float[Array, "Z N"]
     cov: Float[Array, "Z N N"]
     discount: Float[Array, ""]
-    origin: Float[Array, "#T+1 1 n"]
+    origin: Float[Array, "#T+1 1 n"]  # of the problem's own states and steps
+    delay: Delay | None = None  # if set, the rest is unfolded
 
     @property
     def horizon(self) -> int:
@@ -65,6 +67,18 @@ class System(NamedTuple):
         """What a unit of cost at each step adds to the total."""
         return self.discount ** jnp.arange(self.horizon + 1, dtype=self.discount.dtype)
 
+    def at_states(self, path: Array) -> Array:
+        """From an entry for each of this system's states, those for the problem's own."""
+        return path if self.delay is None else jnp.concatenate([path[1::2], path[-1:]])
+
+    def at_transitions(self, rows: Array) -> Array:
+        """The same for each step of the chain. One number passes as it is."""
+        return rows if self.delay is None or rows.ndim == 0 else rows[self.delay.places]
+
+    def from_transitions(self, rows: Array, rest: Array) -> Array:
+        """The inverse, with `rest` at the other steps."""
+        return rows if self.delay is None else rest.at[self.delay.places].set(rows)
+
     def with_terminal(self, running: Float[Array, "#T #Z N N"]) -> Float[Array, "T+1 Z N N"]:
         running = jnp.broadcast_to(running, (self.horizon, *self.terminal.shape))
         return jnp.concatenate([running, self.terminal[None]])
@@ -73,14 +87,21 @@ class System(NamedTuple):
 def admit(problem: Problem) -> tuple[System, Int[Array, ""]]:
     """Check a problem and lift it."""
     problem, status = problem.admitted()
-    return lift(problem), status
+    return _lift_for_passes(problem), status
 
 
-def admit_pair(problem: Problem, policy: Policy) -> tuple[System, Policy, Int[Array, ""]]:
+def admit_pair(
+    problem: Problem, policy: Policy, unfolded: bool = True
+) -> tuple[System, Policy, Int[Array, ""]]:
     """Check a problem and a policy for it."""
     problem, status = problem.admitted()
-    policy, policy_status = policy.admitted(problem)
-    return lift(problem), policy, first_fault(status, policy_status)
+    policy, policy_status = policy.admitted(problem.sizes, problem.chain.dtype)
+    system = _lift_for_passes(problem) if unfolded else lift(problem)
+    return system, policy, first_fault(status, policy_status)
+
+
+def _lift_for_passes(problem: Problem) -> System:
+    return unfold(lift(problem)) if problem.mode_delay else lift(problem)
 
 
 def lift(problem: Problem) -> System:
@@ -112,6 +133,32 @@ def lift(problem: Problem) -> System:
     )
 
 
+def unfold(system: System) -> System:
+    """The ordinary system that stands for one with a delayed mode."""
+    (A, B, noise, Q, R, cross), delay = system.stages, Delay.over(system.horizon)
+    (size, actions), discount = B.shape[-2:], jnp.sqrt(system.discount)
+    identity = jnp.eye(actions + size, dtype=A.dtype)[None, None]
+    stored, kept = identity[..., :actions], identity[..., actions:]
+    motion = matmul(B, stored.mT) + matmul(A, kept.mT)
+    coupling = matmul(kept, matmul(cross, stored.mT))
+    cost = sandwich(stored, R) + with_action(Q, actions, 2) + coupling + coupling.mT
+    stages = Stage(
+        A=delay.interleaved(matmul(kept, kept.mT), matmul(kept, motion)),
+        B=delay.interleaved(stored, 0),
+        noise=delay.interleaved(0, with_action(noise, actions, 2)),
+        Q=delay.interleaved(0, cost / discount),
+        R=delay.interleaved(0, identity[..., :actions, :actions]),  # so that the idle action is 0
+        cross=jnp.zeros_like(stored),
+    )
+    stay = jnp.eye(len(system.modes), dtype=A.dtype)
+    chain = (
+        delay.interleaved(system.modes[None, None], stay[None]).at[delay.places].set(system.chain)
+    )
+    terminal, cov = (with_action(x, actions, 2) for x in (system.terminal, system.cov))
+    mean = with_action(system.mean, actions, 1)
+    return System(stages, chain, terminal, stay[0], mean, cov, discount, system.origin, delay)
+
+
 def close(stage: Stage, gain: Array, cov: Array | None = None) -> ClosedLoop:
     """The stage under a ~ N(gain·x, cov)."""
     coupling = matmul(stage.cross, gain)
@@ -125,14 +172,29 @@ def close(stage: Stage, gain: Array, cov: Array | None = None) -> ClosedLoop:
 
 def lift_gain(system: System, policy: Policy) -> Gain:
     at_origin = matvec(policy.gain, _before_end(system.origin)) + policy.offset
-    return _append_column(policy.gain, at_origin)
+    gain = _append_column(policy.gain, at_origin)
+    return lift_terms(
+        system, gain if system.delay is None else with_action(gain, gain.shape[-2], 1)
+    )
+
+
+def lift_terms(system: System, terms: Float[Array, "#T #Z m k"]) -> Array:
+    """A policy's terms, at the system's steps."""
+    return (
+        terms
+        if system.delay is None
+        else system.delay.interleaved(system.delay.decisions(terms), 0)
+    )
 
 
 def close_policy(system: System, policy: Policy) -> ClosedLoop:
-    return close(system.stages, lift_gain(system, policy), policy.cov)
+    return close(system.stages, lift_gain(system, policy), lift_terms(system, policy.cov))
 
 
 def as_policy(system: System, gain: Gain, cov: Array | None = None) -> Policy:
+    if system.delay is not None:
+        gain = system.delay.decisions(gain[::2, ..., gain.shape[-2] :])
+        cov = None if cov is None else system.delay.decisions(cov[::2])
     feedback = gain[..., :-1]
     offset = gain[..., -1] - matvec(feedback, _before_end(system.origin))
     if cov is None:
@@ -141,6 +203,9 @@ def as_policy(system: System, gain: Gain, cov: Array | None = None) -> Policy:
 
 
 def as_quadratic(system: System, values: Float[Array, "T+1 Z N N"]) -> Quadratic:
+    if system.delay is not None:
+        last, actions = mix(system.chain[-1], values[-1]), system.stages.B.shape[-1]
+        values = jnp.concatenate([values[:-1:2], last[None]])[..., actions:, actions:]
     matrix = values[..., :-1, :-1]
     pull = matvec(matrix, system.origin)
     linear = 2 * values[..., :-1, -1]

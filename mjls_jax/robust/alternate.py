@@ -116,5 +116,11 @@ def _alternate(
     )
     policy = as_policy(system, last.gain, last.cov)
     return Alternation(
-        status, jnp.int32(len(schedule)), policy, costs[-1], chain, costs[1:], lower_bound
+        status,
+        jnp.int32(len(schedule)),
+        policy,
+        costs[-1],
+        system.at_transitions(chain),
+        costs[1:],
+        lower_bound,
     )

@@ -47,6 +47,7 @@ class Ball(eqx.Module):
     nominal: Chain
     radius: Float[Array, ""] | Float[Array, "T Z"]
     dual: Optimiser = eqx.field(static=True, default=None)
+    exposed: Bool[Array, "T 1 1"] | None = None  # the steps that may change, if not all
 
     @jax.jit
     def best(
@@ -61,7 +62,10 @@ class Ball(eqx.Module):
         best = functools.partial(_best_tilt, tol=tol, dual=self.dual)
         for _ in self.radius.shape:
             best = jax.vmap(best)
-        return best(self.nominal, self.advantages(scores), inertia, self.radius, guess)
+        advantages = self.advantages(scores)
+        if self.exposed is not None:
+            advantages = jnp.where(self.exposed, advantages, 0)
+        return best(self.nominal, advantages, inertia, self.radius, guess)
 
     def step_from(self, chain: Chain, scores: Scores, guess: Array, price: Array | float) -> Chain:
         """Like `best`, but each row's KL from `chain` has a `price`, relative to the row's worth.
@@ -106,14 +110,19 @@ class Ball(eqx.Module):
 def admit_ball(
     system: System, budget: Budget, dual: Optimiser = None
 ) -> tuple[Ball, Int[Array, ""]]:
+    (horizon, modes, _), dtype = system.at_transitions(system.chain).shape, system.chain.dtype
     if isinstance(budget, RowBudget):
-        horizon, modes, _ = system.chain.shape
-        radii = budget.expanded({"T": horizon, "Z": modes}).radii
-        budget = jnp.broadcast_to(radii, (horizon, modes))
-    radius = jnp.asarray(budget, system.chain.dtype)
-    return Ball(system.chain, radius, dual), unless(
-        NON_NEGATIVE.holds(radius), Status.INVALID_BUDGET
-    )
+        radii = jnp.broadcast_to(
+            budget.expanded({"T": horizon, "Z": modes}).radii, (horizon, modes)
+        )
+        budget = system.from_transitions(
+            radii.astype(dtype), jnp.ones(system.chain.shape[:2], dtype)
+        )
+    radius, exposed = jnp.asarray(budget, dtype), None
+    if system.delay is not None:
+        exposed = system.from_transitions(jnp.bool_(True), jnp.zeros((system.horizon, 1, 1), bool))
+    status = unless(NON_NEGATIVE.holds(radius), Status.INVALID_BUDGET)
+    return Ball(system.chain, radius, dual, exposed), status
 
 
 def are_twins(a: Float[Array, "i size"], b: Float[Array, "j size"]) -> Bool[Array, "i j"]:

@@ -30,6 +30,7 @@ class Start(NamedTuple):
     policy: Policy
     chains: Float[Array, "slots T Z Z"]
     weights: Float[Array, " slots"]
+    needed: Bool[Array, ""] | None = None  # even if it is a saddle point
 
 
 class _State(NamedTuple):
@@ -54,7 +55,7 @@ def find_optimum(
     bundle = bundle_of(lower, slots)
     if start is not None:
         # An earlier saddle point, or an earlier failure, has nothing to add.
-        useful = jnp.sum(start.weights > 0) > 1
+        useful = jnp.sum(start.weights > 0) > 1 if start.needed is None else start.needed
         gain, bundle = select(useful, _resume(system, ball, start, slots), (gain, bundle))
 
     status = first_fault(status, *replies.status, overflow_in(lower.cost))

@@ -1,5 +1,6 @@
 """The policy of least worst-case cost."""
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
@@ -108,6 +109,11 @@ def _solve_robust(
     ball, ball_status = admit_ball(system, budget)
     tol = limits.tolerance(ball.nominal, double=1e-7, single=1e-4)
     effort, status = Effort(tol, limits.max_steps, starts), first_fault(status, ball_status)
+    if start is not None:
+        chains = jax.vmap(system.from_transitions, (0, None))(
+            start.chains.astype(tol.dtype), system.chain
+        )
+        start = start._replace(chains=chains)
     tie, lower, status, steps = run_search(
         lambda: find_optimum(system, ball, start, effort, status, slots)
     )
@@ -121,19 +127,20 @@ def _solve_robust(
     probe = against(system, close(system.stages, tie.point.gain))
     chains = select(weights > 0, tie.point.chains, repeat(ball.nominal, slots))
     chains, weights = take((chains, weights), descending(weights))
+    own = system.at_transitions
     return RobustSolution(
         status=status,
         steps=steps,
         policy=as_policy(system, tie.point.gain),
         cost=tie.cost,
-        chain=tie.chain,
-        kl=kl_divergence(tie.chain, ball.nominal),
-        alpha=ball.best(probe(tie.chain)[1], jnp.zeros_like(ball.radius))[1].alpha,
+        chain=own(tie.chain),
+        kl=own(kl_divergence(tie.chain, ball.nominal)),
+        alpha=own(ball.best(probe(tie.chain)[1], jnp.zeros_like(ball.radius))[1].alpha),
         nominal_cost=probe(ball.nominal)[0],
         lower_bound=lower_bound,
-        lower_chain=lower_chain,
+        lower_chain=own(lower_chain),
         gap=tie.cost - lower_bound,
-        chains=chains,
+        chains=jax.vmap(own)(chains),
         weights=weights,
         polished=tie.exact & (status == 0),
     )

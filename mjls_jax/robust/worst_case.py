@@ -71,4 +71,5 @@ def _worst_case(
         system, ball, close_policy(system, policy), effort_for(ball, limits, starts)
     )
     status = first_fault(status, ball_status, worst.status)
-    return WorstCase(status, worst.steps, worst.chain, worst.cost, worst.kl, worst.alpha)
+    chain, kl, alpha = map(system.at_transitions, (worst.chain, worst.kl, worst.alpha))
+    return WorstCase(status, worst.steps, chain, worst.cost, kl, alpha)

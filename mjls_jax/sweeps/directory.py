@@ -4,15 +4,15 @@ import importlib.metadata
 import json
 import os
 import re
-import uuid
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import jax
 import numpy as np
 
+from mjls_jax.files.atomic import write_atomically
 from mjls_jax.sweeps.members import Columns, Member
 
 FORMAT = 1
@@ -41,14 +41,14 @@ class Directory:
         self.path.mkdir(parents=True, exist_ok=True)
         if not any(self.path.glob("*.npz")) and not (self.path / _MANIFEST).exists():
             text = json.dumps(manifest, indent=2).encode()
-            _write_atomically(self.path / _MANIFEST, lambda file: file.write(text))
+            write_atomically(self.path / _MANIFEST, lambda file: file.write(text))
         _refuse_another(self.path, _read_manifest(self.path), manifest)
         self.mark = _mark(manifest)
 
     def save(self, span: range, columns: Columns) -> None:
         arrays: dict[str, Any] = dict(zip(self.names, columns, strict=True))
         path = self.path / f"{span.start:09}-{span.stop:09}.npz"
-        _write_atomically(path, lambda file: np.savez(file, sweep=self.mark, **arrays))
+        write_atomically(path, lambda file: np.savez(file, sweep=self.mark, **arrays))
 
     def load(self, into: Columns) -> list[range]:
         """Fill in the saved members, and say which they are."""
@@ -73,6 +73,15 @@ def read_sweep(directory: str | os.PathLike) -> dict[str, np.ndarray]:
     if not finished.all():
         columns = {name: column[finished] for name, column in columns.items()}
     return {"index": np.flatnonzero(finished)} | columns
+
+
+def discard_sweep(directory: Path) -> None:
+    """Remove a sweep's files, and then its directory unless it holds others."""
+    for path in [*directory.glob(".*.part"), *directory.glob("*-*.npz"), directory / _MANIFEST]:
+        if path.suffix != ".npz" or _CHUNK.fullmatch(path.name):
+            path.unlink()
+    if not any(directory.iterdir()):
+        directory.rmdir()
 
 
 def _read_manifest(directory: Path) -> dict[str, Any]:
@@ -131,15 +140,3 @@ def _load(directory: Path, mark: str, columns: dict[str, np.ndarray]) -> Iterato
                     f"{path} cannot be used ({error}). Remove it, and the sweep redoes its members."
                 ) from error
             yield range(start, stop)
-
-
-def _write_atomically(path: Path, write: Callable[[IO[bytes]], Any]) -> None:
-    draft = path.with_name(f".{uuid.uuid4().hex}.part")
-    try:
-        with draft.open("wb") as file:
-            write(file)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)

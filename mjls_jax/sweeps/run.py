@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from mjls_jax.model.values import whole_number
 from mjls_jax.numerics import loops

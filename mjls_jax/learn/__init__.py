@@ -1,0 +1,1 @@
+"""Models and budgets from logs."""

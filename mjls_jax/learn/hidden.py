@@ -1,0 +1,149 @@
+"""Expectation-maximisation for hidden modes, from several starts at once."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from mjls_jax.learn.regression import Design, Regression
+from mjls_jax.numerics import kernels
+from mjls_jax.numerics.kernels import Scalar, matvec, solve_general
+from mjls_jax.numerics.lanes import in_lanes
+from mjls_jax.numerics.loops import select, take
+
+_FIRST_STEPS = 12  # before any start is given up
+_HOPELESS = 100  # steps at its present pace that a start would need to catch up with the best
+
+
+class Settings(NamedTuple):
+    modes: int
+    shared_noise: bool
+    stationary: bool  # one trajectory cannot show the first mode's law, so that is the long-run one
+    least: int  # steps that a mode must hold, or it has collapsed onto a few points
+    restarts: int
+    max_steps: int
+
+
+class Model(NamedTuple):
+    regression: Regression
+    chain: Float[Array, "Z Z"]
+    first: Float[Array, " Z"]
+
+
+class Posterior(NamedTuple):
+    log_likelihood: Scalar
+    modes: Float[Array, "Z N"]
+    counts: Float[Array, "Z Z"]
+
+
+def posterior(design: Design, opens: Bool[Array, " N"], model: Model) -> Posterior:
+    """The forward filter gives the likelihood, and its gradient the smoothed probabilities."""
+    log_densities = design.log_densities(model.regression)
+    top = lax.stop_gradient(log_densities.max(0, keepdims=True))
+    densities = jnp.exp(log_densities - top).T
+
+    def log_likelihood(densities: Array, chain: Array) -> Scalar:
+        def step(belief: Array, current: tuple[Array, Array]) -> tuple[Array, Scalar]:
+            joint = current[0] * jnp.where(current[1], model.first, matvec(chain.T, belief))
+            return joint / joint.sum(), joint.sum()
+
+        return jnp.log(lax.scan(step, model.first, (densities, opens))[1]).sum()
+
+    value, slopes = jax.value_and_grad(log_likelihood, (0, 1))(densities, model.chain)
+    return Posterior(value + top.sum(), (densities * slopes[0]).T, model.chain * slopes[1])
+
+
+def maximised(
+    design: Design, opens: Array, old: Model, seen: Posterior, settings: Settings
+) -> Model:
+    regression = design.fitted(seen.modes, old.regression.coefficients, settings.shared_noise)
+    firsts = jnp.sum(jnp.where(opens[None], seen.modes, 0), axis=-1)
+    if not settings.stationary:
+        return Model(regression, _law(seen.counts), _law(firsts))
+
+    # The first mode's term has no closed maximum. Its gradient enters as further counts, and the
+    # best point on the way to that chain is no worse than the old one.
+    worth = solve_general(_balance(old.chain), (firsts / old.first)[:, None])[:, 0]
+    target = _law(seen.counts + old.chain * kernels.outer(old.first, worth - worth.min()))
+    lengths = jnp.asarray([1, 0.3, 0], target.dtype)[:, None, None]
+    chains = lengths * target[None] + (1 - lengths) * old.chain[None]
+    laws = jax.vmap(_long_run)(chains)
+    scores = kernels.inner(seen.counts[None], jnp.log(chains)) + matvec(jnp.log(laws), firsts)
+    return Model(regression, *take((chains, laws), jnp.argmax(scores)))
+
+
+def _law(counts: Array) -> Array:
+    """No probability reaches 0, from which it could never recover."""
+    counts = jnp.maximum(
+        counts, kernels.epsilon_of(counts) * (1 + counts.sum(-1, keepdims=True)) / 4
+    )
+    return counts / counts.sum(-1, keepdims=True)
+
+
+def _balance(chain: Array) -> Array:
+    return kernels.identity_like(chain) - chain + 1
+
+
+def _long_run(chain: Array) -> Array:
+    return _law(solve_general(_balance(chain).T, jnp.ones_like(chain[:, :1]))[:, 0])
+
+
+def _start(key: PRNGKeyArray, design: Design, settings: Settings) -> Model:
+    """Each mode is fitted to a random window, of which some are short enough to hold one mode."""
+    steps, dtype, modes = design.outcomes.shape[1], design.outcomes.dtype, settings.modes
+    draws = jax.random.uniform(key, (modes + 2, 1), dtype)
+    length = 2 * settings.least * jnp.maximum(steps / modes / (2 * settings.least), 1) ** draws[0]
+    places = jnp.arange(steps, dtype=dtype)[None] - draws[2:] * jnp.maximum(steps - length[0], 1)
+    weights = jnp.where((places >= 0) & (places < length[0]), 1, 0.03 * length[0] / steps)
+    stay = jnp.where(draws[1, 0] < 0.7, 0.85, 0)
+    chain = stay * jnp.eye(modes, dtype=dtype) + (1 - stay) / modes
+    return Model(design.fitted(weights, None, settings.shared_noise), chain, chain.mean(0))
+
+
+class Search(NamedTuple):
+    model: Model
+    history: Float[Array, " max_steps"]  # of the likelihood; the last value fills the rest
+    converged: Bool[Array, ""]
+    sound: Bool[Array, ""]
+    steps: Int[Array, ""]
+
+
+def search(
+    key: PRNGKeyArray, design: Design, opens: Array, tol: Scalar, settings: Settings
+) -> Search:
+    """The start that ends highest without a collapsed mode. `tol` is a gain for each data step."""
+
+    def improve(model: Model) -> tuple[Model, Scalar, Bool[Array, ""]]:
+        seen = posterior(design, opens, model)
+        sound = (seen.modes.sum(-1).min() >= settings.least) & jnp.isfinite(seen.log_likelihood)
+        return maximised(design, opens, model, seen, settings), seen.log_likelihood, sound
+
+    def step(state: tuple) -> tuple:
+        kept, models, history, sound, running, count = state
+        improved, values, fine = in_lanes(improve)(models)
+        last = history[jnp.maximum(count - 1, 0)]
+        # A step that round-off would turn into a loss is not taken.
+        taken = running & (values >= last)
+        kept, values, sound = select(taken, (models, values, fine), (kept, last, sound))
+        gains, best = values - last, jnp.where(sound, values, -jnp.inf).max()
+        hopeful = (count < _FIRST_STEPS) | (sound & (_HOPELESS * gains >= best - values))
+        running = taken & hopeful & (gains > tol * len(opens))
+        return kept, improved, history.at[count].set(values), sound, running, count + 1
+
+    models = jax.vmap(lambda key: _start(key, design, settings))(
+        jax.random.split(key, settings.restarts)
+    )
+    history, no = (
+        jnp.full((settings.max_steps, settings.restarts), -jnp.inf, tol.dtype),
+        jnp.zeros(settings.restarts, bool),
+    )
+    models, _, history, sound, running, count = lax.while_loop(
+        lambda state: state[4].any() & (state[5] < settings.max_steps),
+        step,
+        (models, models, history, no, ~no, jnp.int32(0)),
+    )
+    best = jnp.argmax(jnp.where(sound, history[count - 1], -jnp.inf))
+    history = history[jnp.minimum(jnp.arange(settings.max_steps), count - 1), best]
+    return Search(take(models, best), history, ~running[best], sound[best], count)
