@@ -119,7 +119,10 @@ def _compare(
     if np.isnan(robust.cost):
         return robust.message
     policies = {"nominal": solve(problem).policy, "robust": robust.policy}
-    worst = {"nominal": worst_case(problem, policies["nominal"], delta), "robust": robust}
+    worst: dict[str, Any] = {
+        "nominal": worst_case(problem, policies["nominal"], delta),
+        "robust": robust,
+    }
     print(f"{'expected cost':16}{'nominal chain':>15}{'its worst chain':>17}")
     for name, each in policies.items():
         print(f"{name + ' policy':16}{evaluate(problem, each).cost:15.5g}{worst[name].cost:17.5g}")

@@ -31,7 +31,7 @@ from mjls_jax.passes.forward import Moments
 FORMAT = 1
 
 
-def _family(kind: type) -> Iterator[type]:
+def _family(kind: Any) -> Iterator[type]:
     if kind.__module__.startswith("mjls_jax."):
         yield kind
     for child in kind.__subclasses__():
@@ -59,7 +59,8 @@ def _kinds() -> dict[str, type]:
 
 def write_archive(path: Path, obj: Any) -> None:
     refuse_tracers("save", obj)
-    names, arrays = {kind: name for name, kind in _kinds().items()}, {}
+    names = {kind: name for name, kind in _kinds().items()}
+    arrays: dict[str, Any] = {}
 
     def describe(value: Any, place: tuple[str, ...]) -> Any:
         if value is None:

@@ -28,7 +28,9 @@ def read_matlab(path: Path) -> Problem:
             zlib.error,
         ) as error:
             raise ValueError(f"it is truncated, damaged or not a .mat file ({error}).") from error
-    return problem_from({name: _opened(value) for name, value in variables.items()}, _arranged)
+    return problem_from(
+        {name: _opened(value) for name, value in variables.items() if name[0] != "_"}, _arranged
+    )
 
 
 def _opened(value: Any) -> Any:

@@ -40,7 +40,7 @@ def read_log(states: Any, actions: Any, modes: Any, num_modes: int | None) -> tu
         for i in range(len(states) if several else 0)
     ] or [_read_one(list(given.values()), "", sizes, num_modes)]
     xp: Any = jnp if is_traced(rows) else np
-    columns = (
+    columns: Any = (
         None if column[0] is None else xp.concatenate(column) for column in zip(*rows, strict=True)
     )
     return Log(*columns), [len(row.first) for row in rows]
@@ -99,7 +99,8 @@ def require_informative(log: Log, num_modes: int, shared_noise: bool) -> None:
             raise ValueError(
                 f"Too little data{where}: {len(rows)} steps, but it needs at least {least}."
             )
-        centred, eps = rows - rows.mean(0, dtype=float), np.finfo(rows.dtype).eps
+        shifted = rows.astype(float) - rows[0]  # so that a constant centres to exactly 0
+        centred, eps = shifted - shifted.mean(0), np.finfo(rows.dtype).eps
         novel = np.abs(np.diagonal(np.linalg.qr(centred, mode="r")))
         floor = 8 * eps * np.linalg.norm(rows, axis=0) + eps**0.5 * np.linalg.norm(centred, axis=0)
         if (novel <= floor).any():

@@ -111,10 +111,10 @@ def collocate(
     iterations: int = 0,
     optimiser: Any = _ADAM,
 ) -> Collocation:
-    """Solve the linear Bellman equation of Euler steps, by least squares at the `states`.
+    """Solve the linear Bellman equation of Euler steps, projected on the bases at `states`.
 
     With `horizon` the problem has a finite horizon, with `terminal` a first exit, and with
-    neither an average cost. Values are only as good as z is far above the `residual`.
+    neither an average cost. The error in z can be the `residual` times the steps of a path.
 
     Args:
         diffusion: the dynamics and the running cost.
@@ -222,7 +222,10 @@ def _relative(error: Array, z: Array) -> Scalar:
 def _first_exit(F: Array, H: Array, log_final: Array, terminal: Array) -> _Fit:
     log_final = jnp.where(terminal, log_final, -jnp.inf)
     matrix, wanted = jnp.where(terminal[:, None], F, F - H), jnp.exp(log_final - log_final.max())
-    weights = matvec(_least_squares(matrix), wanted)
+    # The residual is made orthogonal to the bases. Least squares would shift it inside, where it
+    # is small at each step but adds up over a path.
+    inverse = _least_squares(F)
+    weights = kernels.solve_general(matmul(inverse, matrix), matmul(inverse, wanted[:, None]))[:, 0]
     return _Fit(
         weights, log_final.max(), _relative(matvec(matrix, weights) - wanted, matvec(F, weights))
     )

@@ -1,6 +1,7 @@
 """New tasks as weighted sums of the desirabilities of solved ones."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -66,9 +67,7 @@ def _compose(batch: Solution, weights: Array) -> Composition:
     alike = jnp.stack([(leaf == leaf[:1]).all() for leaf in jax.tree.leaves(shared)]).all()
     problem = take(batch.problem, 0)
     value, shares = _blend(weights, jnp.moveaxis(batch.value, 0, -1), problem.kappa)
-    final = (
-        value[-1] if isinstance(problem, FiniteHorizon) else jnp.where(problem.terminal, value, 0)
-    )
+    final = value[-1] if isinstance(problem, FiniteHorizon) else jnp.where(problem.ended, value, 0)
     problem = eqx.tree_at(lambda problem: problem.final_cost, problem, final)
     status = unless(
         alike & batch.success.all() & (value > -jnp.inf).all(), Status.INVALID_COMPOSITION
@@ -194,7 +193,7 @@ def _solve_lqg(
         )
         status = first_fault(status, valid, unless(jnp.isfinite(white), Status.INVALID_MIXTURE))
 
-    def step(ahead: Quadratic, _: None) -> tuple[Quadratic, Quadratic]:
+    def step(ahead: Quadratic, _: Any) -> tuple[Quadratic, Quadratic]:
         V, b = kernels.symmetrise(ahead.matrix), ahead.vector
         cov, _, narrowing = damped(noise[None], 2 * kappa * V)
         kept = kernels.identity_like(V) - 2 * kappa * matmul(V, cov)

@@ -226,7 +226,7 @@ def controls(
     )
     Layout(("T",), ("S",)).check("solution.value", value.shape, {"S": len(points)})
     field = value.reshape(*value.shape[:-1], *grid.shape)
-    slopes = [
+    slopes: list[Any] = [
         jnp.gradient(field, h, axis=axis)
         for axis, h in enumerate(grid.spacing.tolist(), value.ndim - 1)
     ]

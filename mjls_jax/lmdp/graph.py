@@ -32,11 +32,11 @@ def hops_to(law: Transitions, goals: Mask, through: Mask) -> Int[Array, " S"]:
 def closed_class(law: Transitions) -> tuple[Mask, Bool[Array, ""]]:
     """A class that the chain never leaves, and whether it is the only one."""
 
-    def descend(state: tuple[Array, ...]) -> tuple[Array, ...]:
+    def descend(state: tuple) -> tuple:
         start = jnp.arange(law.size) == state[0]
         ahead, behind = spread(law.leads_from, start), spread(law.leads_into, start) >= 0
         beyond = jnp.where(behind, -1, ahead)  # reached from here, with no way back
         return jnp.argmax(beyond).astype(jnp.int32), ahead >= 0, behind.all(), beyond.max() >= 0
 
     first = (jnp.int32(0), jnp.zeros(law.size, bool), jnp.bool_(False), jnp.bool_(True))
-    return lax.while_loop(lambda state: state[3], descend, first)[1:3]  # type: ignore[return-value]
+    return lax.while_loop(lambda state: state[3], descend, first)[1:3]

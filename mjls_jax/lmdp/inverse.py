@@ -133,7 +133,7 @@ def learn_cost(
 
 def _read(
     passive: Any, states: Numbers, next_states: Numbers, risk: Numbers, terminal: Any
-) -> tuple:
+) -> tuple[Transitions, tuple, Scalar, Array]:
     law, risk = read_transitions("passive", passive), read_risk(risk)
     ended = (
         jnp.zeros(law.size, bool) if terminal is None else read_mask("terminal", terminal, law.size)

@@ -129,8 +129,8 @@ def path_integral(
             raise ValueError(
                 f"proposal stores {shape} entries, but must store {wanted} as passive does."
             )
-    start, max_steps = read_state(start, law.size), read_count("max_steps", max_steps)
-    return _path_integral(key, problem, start, proposal, max_steps, samples=samples)
+    start, most = read_state(start, law.size), read_count("max_steps", max_steps)
+    return _path_integral(key, problem, start, proposal, most, samples=samples)
 
 
 def read_state(start: Numbers, size: int) -> Int[Array, ""]:
@@ -171,7 +171,7 @@ def _path_integral(
         moved = (later, costs.at[t, state].get(mode="clip"), log_ratio)
         return jax.tree.map(functools.partial(jnp.where, ended[state]), (state, 0, 0), moved)
 
-    def step(paths: tuple[Array, ...]) -> tuple[Array, ...]:
+    def step(paths: tuple) -> tuple:
         t, states, totals, log_ratios = paths
         uniforms = _uniforms(jax.random.fold_in(key, t), passive, samples)
         states, cost, log_ratio = jax.vmap(move, (0, None, 0))(uniforms, t, states)

@@ -58,7 +58,7 @@ def _solve(problem: Problem, limits: Limits) -> Solution:
         assert isinstance(problem, AverageCost)
         closed, alone = _closed_class(passive)
         equations = bellman.average_equations(problem, jnp.asarray(closed))
-        status = first_fault(status, unless(alone, Status.REDUCIBLE))
+        status = first_fault(status, unless(jnp.bool_(alone), Status.REDUCIBLE))
         hops = _hops_to(passive, np.arange(len(closed)) == closed.argmax(), equations.free)
     direct = np.bincount(np.asarray(hops).clip(0))[1:].max(initial=0) <= _WIDEST_FRONT
 

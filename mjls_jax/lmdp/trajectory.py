@@ -90,7 +90,7 @@ def _viterbi(problem: FiniteHorizon | FirstExit, start: Array, length: int) -> T
 
     ahead, falling = run_search(search)
 
-    def move(state: Array, t: Array) -> tuple[Array, tuple[Array, Array]]:
+    def move(state: Array, t: Array) -> tuple[Array, tuple]:
         targets, probabilities = law.row(state)
         surprise = -log_or_minus_infinity(probabilities)
         place = jnp.argmin(surprise + ahead.at[t, targets].get(mode="clip"))
@@ -159,7 +159,7 @@ def _most_likely_path(
     B, unit = diffusion.terms(start)[1], diffusion.noise / jnp.sqrt(step)
     jacobian = jax.jacfwd(lambda state: diffusion.terms(state)[0])
 
-    def advance(state: State, control: Array) -> tuple[State, tuple[State, Array, Array]]:
+    def advance(state: State, control: Array) -> tuple[State, tuple]:
         def refine(middle: State, _: None) -> tuple[State, Array]:
             miss = middle - state - step / 2 * (diffusion.terms(middle)[0] + matvec(B, control))
             move = solve_general(identity - step / 2 * jacobian(middle), miss[:, None])[:, 0]

@@ -212,10 +212,11 @@ def _filter(
         return reduce(branches).padded(first.log_weights.shape[-1]), (law, log_likelihood)
 
     motion = (dynamics.A, drift, dynamics.noise)
-    inputs = (motion, sensor.normalised(), measured, log_or_minus_infinity(chain))
-    last, (laws, log_likelihoods) = scan_time(step, first, inputs, len(measured))
-    path = (jnp.exp(laws.log_weights), *laws.collapsed()[1:])
-    path = path if measurements.ndim == 2 else take(path, 0)
+    rows = (motion, sensor.normalised(), measured, log_or_minus_infinity(chain))
+    last, (laws, log_likelihoods) = scan_time(step, first, rows, len(measured))
+    laws = laws if measurements.ndim == 2 else take(laws, 0)
+    _, mean, cov = laws.collapsed()
+    path = jnp.exp(laws.log_weights), mean, cov
     status = first_fault(status, overflow_in(path, log_likelihoods.sum()))
     belief = Mixture.from_components(last.padded(modes))
     return Estimate(status, jnp.int32(len(measured)), *path, log_likelihoods.sum(), belief)

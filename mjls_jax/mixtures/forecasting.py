@@ -16,7 +16,7 @@ from mjls_jax.model.problem import Problem
 from mjls_jax.model.values import POSITIVE, Numbers, require_type, whole_number
 from mjls_jax.numerics.entropy import below_best, log_normalise, log_or_minus_infinity
 from mjls_jax.numerics.gaussian import Components
-from mjls_jax.numerics.loops import scan_time, select
+from mjls_jax.numerics.loops import scan_time, select, zero_unless
 from mjls_jax.numerics.solver import solver
 from mjls_jax.numerics.status import Result, Status, first_fault, overflow_in, unless
 from mjls_jax.passes.backward import lookahead_values
@@ -132,7 +132,7 @@ def _forecast(
     modes = jnp.exp(log_modes)
     stage_costs = as_quadratic(local, lookahead_values(system, loop, 0))
     costs = system.weights * jnp.sum(modes * stage_costs.expectation(mean, cov), axis=-1)
-    moments = Moments(modes, select(log_modes > -jnp.inf, mean + system.origin, 0), cov)
+    moments = Moments(modes, zero_unless(log_modes > -jnp.inf, mean + system.origin), cov)
     mixtures = Mixture.from_components(laws._replace(means=laws.means + system.origin[:, None]))
     status = first_fault(status, overflow_in(costs.sum(), mixtures))
     return Forecast(status, jnp.int32(system.horizon), mixtures, costs.sum(), costs, moments)

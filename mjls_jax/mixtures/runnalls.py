@@ -39,7 +39,7 @@ class _State(NamedTuple):
     terms: Float[Array, "fields K"]  # with K last, a row of costs fills the vector lanes
     best: _Best  # the bound is infinite once a component is gone
     leaders: Slots
-    count: Scalar
+    left: Scalar
 
 
 def cluster_leaders(components: Components, size: int) -> Int[Array, " K"]:
@@ -107,7 +107,7 @@ def cluster_leaders(components: Components, size: int) -> Int[Array, " K"]:
     start = _State(
         terms, lax.fori_loop(1, total // 2 + 1, meet, _Best(unmet, slots, unmet)), slots, count
     )
-    return lax.while_loop(lambda state: state.count > size, step, start).leaders.astype(jnp.int32)
+    return lax.while_loop(lambda state: state.left > size, step, start).leaders.astype(jnp.int32)
 
 
 def _turned(doubled: Array, offset: Array) -> Array:

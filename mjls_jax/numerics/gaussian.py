@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float
 from mjls_jax.numerics import kernels
 from mjls_jax.numerics.entropy import log_normalise
 from mjls_jax.numerics.kernels import inner, matmul, matvec, outer, sandwich
-from mjls_jax.numerics.loops import select
+from mjls_jax.numerics.loops import zero_unless
 
 Matrix = Float[Array, "... n n"]
 Vector = Float[Array, "... n"]
@@ -65,7 +65,7 @@ class Components(NamedTuple):
 
     def cleared(self) -> "Components":
         """With zeros in the padding."""
-        return Components(self.log_weights, *select(self.live, self[1:], (0, 0)))
+        return Components(self.log_weights, *(zero_unless(self.live, x) for x in self[1:]))
 
 
 def log_density(white: Matrix, gap: Vector) -> Float[Array, "..."]:

@@ -34,6 +34,10 @@ def select(condition: Bool[Array, "..."], yes: Tree, no: Tree) -> Tree:
     return jax.tree.map(pick, yes, no)
 
 
+def zero_unless(condition: Bool[Array, "..."], array: Array) -> Array:
+    return select(condition, array, jnp.zeros((), array.dtype))
+
+
 def take(tree: Tree, index: Any) -> Tree:
     """Index the leading axis of every leaf."""
     return jax.tree.map(lambda leaf: leaf[index], tree)

@@ -44,6 +44,8 @@ from mjls_jax.robust.peak import Summit, follow_peak
 from mjls_jax.robust.search import DEFAULT_STARTS, Effort
 from mjls_jax.robust.tie import Tie, follow_tie
 
+Model = tuple[Dynamics, Array, Cost, Initial | None, Array]  # with the chain and the discount
+
 _SLOTS = 16
 _RADIUS_STARTS = 16
 _ASCENT_STEPS = 200
@@ -115,7 +117,7 @@ def solve_stationary(
 
 
 @solver("delay", abreast=True)
-def _nominal(model: tuple, limits: Limits, delay: int) -> StationarySolution:
+def _nominal(model: Model, limits: Limits, delay: int) -> StationarySolution:
     system, status = admit_stationary(*model, delay)
     tol = limits.tolerance(system.chain, double=1e-9, single=1e-4)
     forms, gain, outcome, steps = solve_riccati(system, system.chain, tol, limits.max_steps)
@@ -148,7 +150,7 @@ def _report(
 
 @solver("delay")
 def _robust(
-    model: tuple, budget: RowBudget, limits: Limits, starts: Array, delay: int
+    model: Model, budget: RowBudget, limits: Limits, starts: Array, delay: int
 ) -> StationarySolution:
     system, status = admit_stationary(*model, delay)
     budget.refuse_time("budget")

@@ -126,11 +126,14 @@ def test_collocation_for_a_first_exit_improves_as_its_bases_adapt():
     wanted = lmdp.solve_sparse(lmdp.FirstExit(*lmdp.discretise(drifting, grid, 0.02), ended)).value[
         60
     ]
-    few = lmdp.Gaussians(np.linspace(-1.5, 1.5, 8), 0.25)
+    few = lmdp.Gaussians(np.linspace(-1.5, 1.5, 25), 0.125)
+    assert_allclose(
+        lmdp.collocate(drifting, few, states, 0.02, terminal=ended).value(0.0), wanted, rtol=0.02
+    )
     found = lmdp.collocate(drifting, few, states, 0.02, terminal=ended, iterations=600)
     assert found.success
-    assert found.residual < 0.6 * found.history[0]
-    assert_allclose(found.value(0.0), wanted, rtol=0.1)
+    assert found.residual < found.history[0] / 5
+    assert_allclose(found.value(0.0), wanted, rtol=0.01)
 
 
 @pytest.mark.slow

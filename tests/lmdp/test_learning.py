@@ -20,8 +20,8 @@ def transitions_of(chain, steps=200, samples=2000):
 def test_rollouts_follow_their_chain():
     counts = np.zeros((SIZE, SIZE))
     np.add.at(counts, transitions_of(PASSIVE), 1)
-    assert_allclose(counts / counts.sum(1, keepdims=True), PASSIVE, atol=0.015)
-    assert (counts[PASSIVE == 0] == 0).all()
+    expected = counts.sum(1, keepdims=True) * PASSIVE
+    assert (np.abs(counts - expected) <= 4 * np.sqrt(expected * (1 - PASSIVE))).all()
 
 
 @pytest.mark.parametrize("risk", [0.0, 0.6, 1.0])
