@@ -85,7 +85,7 @@ DEGENERATE = {
 
 
 @PRECISIONS
-@pytest.mark.parametrize("name", DEGENERATE)
+@pytest.mark.parametrize("name", cases.marked(DEGENERATE, slow=["scalar, one step"]))
 def test_degenerate_problems(name, double, tolerance):
     with jax.enable_x64(double):
         found = solve_every_way(build(**DEGENERATE[name]))
@@ -159,6 +159,7 @@ def test_known_cases_in_float32(name, float32):
     assert_allclose(found.cost, wanted["minimax_cost"], rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_horizon_of_ten_thousand():
     problem = build(A=A / 2.5, horizon=10_000)
     robust = mj.solve_robust(problem, DELTA)

@@ -60,7 +60,10 @@ def differences(function, inputs, direction, step=1e-5):
 
 
 @pytest.mark.parametrize(
-    "name", cases.marked(CALLS, slow=["guided_search", "worst_case", "alternate"])
+    "name",
+    cases.marked(
+        CALLS, slow=["evaluate", "policy_step", "guided_search", "worst_case", "alternate"]
+    ),
 )
 def test_both_modes_agree_with_differences(name):
     solver, *inputs = CALLS[name]
@@ -190,6 +193,7 @@ def test_second_derivatives_where_chains_tie():
         assert_allclose(curvature, (high - low) / 2e-4, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_second_derivatives_inside_a_callers_scan():
     def total(budget, weight):
         def add(total, share):

@@ -33,6 +33,7 @@ def run_notebook(name):
     return run("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")
 
 
+@pytest.mark.slow
 def test_the_readme():
     names = run(blocks("README.md", "python"))
     assert names["robust"].success
@@ -42,8 +43,27 @@ def test_the_readme():
 @pytest.mark.parametrize(
     "page",
     marked(
-        ["problems", "robust", "sweeps", "derivatives", "mixtures", "lmdp"],
-        slow=["robust", "derivatives", "mixtures", "lmdp"],
+        [
+            "problems",
+            "robust",
+            "sweeps",
+            "derivatives",
+            "mixtures",
+            "lmdp",
+            "stationary",
+            "data",
+            "files",
+        ],
+        slow=[
+            "problems",
+            "sweeps",
+            "robust",
+            "derivatives",
+            "mixtures",
+            "lmdp",
+            "stationary",
+            "data",
+        ],
     ),
 )
 def test_pages_pass_their_own_assertions(page):
@@ -91,3 +111,11 @@ def test_the_chapters_figures():
     names = run_notebook("linearly_solvable")
     assert np.nanmedian(np.abs(names["guess"] - names["solution"].value)) < 0.5
     assert (np.diff(np.asarray(names["laws"])[:, 61:].sum(1)) < 0).all()
+
+
+@pytest.mark.slow
+def test_no_controller_from_a_log_beats_the_true_optimum():
+    names = run_notebook("log_to_controller")
+    assert names["robust"].success
+    assert len(names["costs"]) > 100
+    assert (names["costs"] >= 1 - 1e-6).all()

@@ -70,6 +70,7 @@ def every_solver(problem, budget):
     ]
 
 
+@pytest.mark.slow
 def test_programs_do_not_grow_with_the_horizon():
     def size(horizon):
         return jax.jit(every_solver).lower(family(0, horizon=horizon), 1.0).as_text().count("\n")
@@ -111,6 +112,7 @@ def test_new_values_never_trace_or_compile_again():
         mj.solve(new_shape)
 
 
+@pytest.mark.slow
 def test_running_sharded_and_abreast_as_on_an_accelerator_gives_the_same_answers(monkeypatch):
     names = ["saddle", "no_saddle"]
     batch = mj.stack([cases.robust_case(name)[0] for name in names])

@@ -1,6 +1,6 @@
 """Expectation-maximisation for hidden modes, from several starts at once."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +11,9 @@ from mjls_jax.learn.regression import Design, Regression
 from mjls_jax.numerics import kernels
 from mjls_jax.numerics.kernels import Scalar, matvec, solve_general
 from mjls_jax.numerics.lanes import in_lanes
-from mjls_jax.numerics.loops import select, take
+from mjls_jax.numerics.loops import abreast_under_vmap, select, take
 
+_LARGEST_IN_LANES = 2**13  # regressors, beyond which BLAS is faster
 _FIRST_STEPS = 12  # before any start is given up
 _HOPELESS = 100  # steps at its present pace that a start would need to catch up with the best
 
@@ -39,20 +40,34 @@ class Posterior(NamedTuple):
 
 
 def posterior(design: Design, opens: Bool[Array, " N"], model: Model) -> Posterior:
-    """The forward filter gives the likelihood, and its gradient the smoothed probabilities."""
     log_densities = design.log_densities(model.regression)
-    top = lax.stop_gradient(log_densities.max(0, keepdims=True))
-    densities = jnp.exp(log_densities - top).T
+    top = log_densities.max(0, keepdims=True)
+    densities, closes = jnp.exp(log_densities - top), jnp.roll(opens, -1)
+    predicted, future = abreast_under_vmap(_messages)((densities, model.chain, model.first, closes))
 
-    def log_likelihood(densities: Array, chain: Array) -> Scalar:
-        def step(belief: Array, current: tuple[Array, Array]) -> tuple[Array, Scalar]:
-            joint = current[0] * jnp.where(current[1], model.first, matvec(chain.T, belief))
-            return joint / joint.sum(), joint.sum()
+    evidence, ahead = jnp.sum(predicted * densities, 0, keepdims=True), densities * future
+    ahead /= jnp.sum(predicted * ahead, 0, keepdims=True)
+    filtered = jnp.where(closes[None], 0, predicted * densities / evidence)
+    counts = model.chain * kernels.matmul(filtered[:, :-1], ahead[:, 1:].T)
+    return Posterior(jnp.sum(jnp.log(evidence) + top), predicted * ahead, counts)
 
-        return jnp.log(lax.scan(step, model.first, (densities, opens))[1]).sum()
 
-    value, slopes = jax.value_and_grad(log_likelihood, (0, 1))(densities, model.chain)
-    return Posterior(value + top.sum(), (densities * slopes[0]).T, model.chain * slopes[1])
+def _messages(inputs: tuple[Array, ...]) -> tuple[Float[Array, "Z N"], Float[Array, "Z N"]]:
+    """The forward and the backward recursion have one form, so they share a loop."""
+    densities, chain, first, closes = inputs
+    # A last row of ones gives the total, by which each step divides.
+    moves = jnp.pad(jnp.stack([chain.T, chain]), ((0, 0), (0, 1), (0, 0)), constant_values=1)
+    afresh = jnp.stack([first, jnp.ones_like(first)])
+
+    def step(message: Float[Array, "2 Z"], current: tuple[Array, Array]) -> tuple[Array, Array]:
+        moved = matvec(moves, message * current[0])
+        return jnp.where(current[1][:, None], afresh, moved[:, :-1] / moved[:, -1:]), message
+
+    ends = jnp.stack([closes, jnp.roll(closes, 1)[::-1]], axis=1)
+    messages = lax.scan(step, afresh, (jnp.stack([densities.T, densities.T[::-1]], axis=1), ends))[
+        1
+    ]
+    return messages[:, 0].T, messages[::-1, 1].T
 
 
 def maximised(
@@ -120,9 +135,11 @@ def search(
         sound = (seen.modes.sum(-1).min() >= settings.least) & jnp.isfinite(seen.log_likelihood)
         return maximised(design, opens, model, seen, settings), seen.log_likelihood, sound
 
+    mapped: Any = in_lanes if design.regressors.size <= _LARGEST_IN_LANES else jax.vmap
+
     def step(state: tuple) -> tuple:
         kept, models, history, sound, running, count = state
-        improved, values, fine = in_lanes(improve)(models)
+        improved, values, fine = mapped(improve)(models)
         last = history[jnp.maximum(count - 1, 0)]
         # A step that round-off would turn into a loss is not taken.
         taken = running & (values >= last)

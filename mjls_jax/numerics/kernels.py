@@ -24,6 +24,7 @@ Scalar = Float[Array, ""]
 
 _LARGEST_UNROLLED_SUM = 3
 _LARGEST_FUSED_SUM = 16
+_LONGEST_FUSED_ROW = 512
 _LARGEST_SIDE_IN_LANES = 32
 _LARGEST_UNROLLED_FACTOR = 4
 _LARGEST_UNROLLED_DETERMINANT = 8
@@ -68,7 +69,8 @@ def matmul(a: Float[Array, "... i k"], b: Float[Array, "... k j"]) -> Float[Arra
             for k in range(terms)
         )
     shortest_side = min(*a.shape[-2:], b.shape[-1])
-    if terms <= _LARGEST_FUSED_SUM or (lanes and shortest_side <= _LARGEST_SIDE_IN_LANES):
+    small = terms <= _LARGEST_FUSED_SUM and b.shape[-1] <= _LONGEST_FUSED_ROW
+    if small or (lanes and shortest_side <= _LARGEST_SIDE_IN_LANES):
         return jnp.sum(a[..., None] * b[..., None, :, :], axis=-2)
     return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
 

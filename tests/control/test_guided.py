@@ -114,6 +114,7 @@ def test_a_search_is_its_steps_in_turn():
 
 
 @pytest.mark.parametrize(("double", "tolerance"), [(True, 1e-10), (False, 1e-4)])
+@pytest.mark.slow
 def test_a_long_search_reaches_the_optimum_without_underflow(double, tolerance):
     with jax.enable_x64(double):
         batch = mj.stack([family(seed, actions=3) for seed in range(20)])

@@ -140,6 +140,7 @@ def test_outliers_and_singular_covariances_give_no_nan(run, double):
             assert_allclose(found.mode_probabilities.sum(-1), 1, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_the_likelihoods_gradient_with_zeros_in_the_chain_and_a_missing_row():
     model, measurements, actions = draw(0)
     measurements[3] = np.nan

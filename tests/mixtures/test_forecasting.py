@@ -72,6 +72,7 @@ def test_the_cost_rises_as_alpha_falls_and_levels_off():
     assert_allclose(costs[-4:], costs[-1], rtol=1e-12)
 
 
+@pytest.mark.slow
 def test_gradients_with_a_point_start_and_zeros_in_the_chain():
     plain = family(0, "point")
     policy = mj.solve(plain).policy

@@ -89,6 +89,7 @@ def worst_by_scipy(policy, delta):
     return -costs.mean() * min(run.fun for run in runs if run.success)
 
 
+@pytest.mark.slow
 def test_the_robust_policy_and_its_worst_case():
     found = mj.solve_robust(PROBLEM, 0.5)
     assert found.success

@@ -45,7 +45,7 @@ def assert_consistent(problem, delta, found):
     assert found.cost <= nominal_worst + 1e-9 * abs(nominal_worst)
 
 
-@pytest.mark.parametrize("name", cases.ROBUST)
+@pytest.mark.parametrize("name", cases.marked(cases.ROBUST, slow=cases.LARGER))
 def test_known_cases(name):
     problem, delta, wanted = cases.robust_case(name)
     found = mj.solve_robust(problem, delta)
@@ -58,7 +58,7 @@ def test_known_cases(name):
 
 
 @pytest.mark.parametrize("seed", range(1000, 1004))
-@pytest.mark.parametrize("kind", SIZES)
+@pytest.mark.parametrize("kind", cases.marked(SIZES, slow=set(SIZES) - {"plain"}))
 def test_a_wider_search_finds_no_worse_chain(kind, seed):
     problem = family(seed, kind, *SIZES[kind])
     found = mj.solve_robust(problem, 3.0)
@@ -101,6 +101,7 @@ def test_scipy_finds_no_better_policy_against_the_tied_chains():
     assert 1 - 1e-7 <= peer.fun <= 1 + 1e-3
 
 
+@pytest.mark.slow
 def test_ordinary_random_systems_converge_under_vmap():
     batch = jax.vmap(mj.random_problem)(jax.random.split(jax.random.key(0), 300))
 
@@ -116,6 +117,7 @@ def test_ordinary_random_systems_converge_under_vmap():
     assert_allclose(found.policy.gain[0], first.policy.gain, atol=1e-8)
 
 
+@pytest.mark.slow
 def test_time_varying_discounted_problems():
     for seed in range(10):
         problem, _ = general(seed)
@@ -126,6 +128,7 @@ def test_time_varying_discounted_problems():
         )
 
 
+@pytest.mark.slow
 def test_row_budgets():
     problem, _, _ = cases.robust_case("no_saddle")
     radii = np.tile([0.3, 0.2], (7, 1))
@@ -157,6 +160,7 @@ def test_out_of_steps_it_says_so_and_is_no_worse_than_the_nominal_policy(max_ste
     assert_allclose(found.cost, mj.worst_case(problem, found.policy, delta).cost, rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_too_few_slots_is_a_stall_and_not_a_success():
     problem, delta, wanted = cases.robust_case("slack")
     found = mj.solve_robust(problem, delta, slots=4)
@@ -165,6 +169,7 @@ def test_too_few_slots_is_a_stall_and_not_a_success():
     assert_allclose(found.cost, mj.worst_case(problem, found.policy, delta).cost, rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_failures_name_their_cause():
     problem = family(0)
     for bad, status in [

@@ -100,7 +100,10 @@ def test_alpha_is_the_slope_in_delta():
 
 @pytest.mark.parametrize(
     ("dual", "budget"),
-    [(optax.adam(0.1), 1.5), (optax.lbfgs(), mj.RowBudget(0.1))],
+    [
+        (optax.adam(0.1), 1.5),
+        pytest.param(optax.lbfgs(), mj.RowBudget(0.1), marks=pytest.mark.slow),
+    ],
     ids=["adam", "lbfgs"],
 )
 def test_optax_agrees_with_newton(dual, budget):
