@@ -74,7 +74,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     try:
         failure, code = options.run(options), 1
-    except (ValueError, TypeError, OSError, ImportError) as error:
+    except (ValueError, TypeError, OverflowError, OSError, ImportError) as error:
         failure, code = str(error), 2
     except KeyboardInterrupt:
         failure, code = "interrupted", 130

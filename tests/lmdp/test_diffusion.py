@@ -50,6 +50,13 @@ def test_the_car_on_a_hill():
         ends = lmdp.rollout(KEY, chain, starts.repeat(4000), 200, 8000, problem.terminal)[:, -1]
         assert_allclose(problem.terminal[ends].reshape(2, -1).mean(1), wanted, atol=0.015)
 
+    paths = np.asarray(
+        lmdp.rollout(KEY, found.closed_loop, starts.repeat(4000), 200, 8000, problem.terminal)
+    )
+    times = 0.05 * (~np.asarray(problem.terminal)[paths]).sum(1).reshape(2, -1)
+    assert_allclose(np.median(times, axis=1), [2.25, 3.6], atol=0.11)
+    assert np.mean(grid.points[paths[4000:], 0].min(1) < -0.5) > 0.9
+
 
 def test_noise_that_the_grid_cannot_resolve_is_refused():
     with pytest.raises(ValueError, match=r"spans only 0\.16 of a cell"):

@@ -133,3 +133,11 @@ def test_composition_equals_solving_afresh(problem, weights):
     assert lmdp.compose(parts, [1, -1e3]).status == mj.Status.INVALID_COMPOSITION
     other = lmdp.solve(problem.replace(cost=2 * COST))
     assert lmdp.compose([parts[0], other], weights).status == mj.Status.INVALID_COMPOSITION
+
+
+def test_composed_policies_mix_by_their_shares_and_not_by_their_weights():
+    parts = [
+        lmdp.solve(lmdp.FiniteHorizon([[0.9, 0.1]] * 2, 0, final, 1)) for final in ([0, 5], [5, 0])
+    ]
+    assert_allclose(lmdp.compose(parts, [0.5, 0.5]).policy[0, 0, 0], 0.9)
+    assert_allclose(np.mean([part.policy[0, 0, 0] for part in parts]), 0.528, atol=1e-3)
