@@ -100,15 +100,11 @@ def worst_case():
     for size, count in ((SIZES["small"], 64), ((3, 4, 2, 20), 16)):
         batch = problems(size, count)
         policies = jax.vmap(mj.solve)(batch).policy
-        inputs, flat = (
-            members((batch, policies)),
-            [
-                ipopt.parameters(*parts, policy)
-                for parts, policy in zip(
-                    _parts(batch), jax.device_get(members(policies)), strict=True
-                )
-            ],
-        )
+        inputs = members((batch, policies))
+        flat = [
+            ipopt.parameters(*parts, policy)
+            for parts, policy in zip(_parts(batch), jax.device_get(members(policies)), strict=True)
+        ]
         first, _ = timed(mj.worst_case, *inputs[0], DELTA)
         programs = {"ours": (first, lambda *inputs: mj.worst_case(*inputs).cost, inputs)}
         for hessian in ("exact", "limited-memory"):

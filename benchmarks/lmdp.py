@@ -90,10 +90,8 @@ def batches():
     row("states", "batch", "NumPy loop, ms", "first call, s", "vmap, ms", "sweep, ms", "difference")
     rng = np.random.default_rng(0)
     for size, count in ((4, 16384), (8, 16384), (16, 4096), (32, 1024)):
-        passive, cost = (
-            rng.dirichlet(np.ones(size), (count, size)),
-            rng.uniform(0.1, 1, (count, size)),
-        )
+        passive = rng.dirichlet(np.ones(size), (count, size))
+        cost = rng.uniform(0.1, 1, (count, size))
 
         def one(passive, cost):
             G = np.exp(-cost[1:, None]) * passive[1:]

@@ -119,11 +119,9 @@ def two_hills(risk: float = 0.0, nodes: int = 121) -> Gridded:
 
     After Dvijotham and Todorov (2012), who give no parameters. A higher risk favours the low hill.
     """
-    diffusion, grid, step = (
-        lmdp.Diffusion(_downhill, 1.0, 1.0, _lowness),
-        lmdp.Grid((-3, 3, nodes)),
-        0.05,
-    )
+    diffusion = lmdp.Diffusion(_downhill, 1.0, 1.0, _lowness)
+    grid = lmdp.Grid((-3, 3, nodes))
+    step = 0.05
     passive, cost = lmdp.discretise(diffusion, grid, step)
     return Gridded(lmdp.AverageCost(passive, cost, risk), diffusion, grid, step)
 

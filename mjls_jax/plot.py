@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from mjls_jax.lmdp.diffusion import Grid
+from mjls_jax.lmdp.grid import Grid
 from mjls_jax.model.layout import Layout
 from mjls_jax.model.policy import Policy
 from mjls_jax.model.problem import Problem

@@ -85,69 +85,81 @@ def _stability_radius(
     return radius * jnp.where(first_fault(status, policy_status) == 0, 1, jnp.nan)
 
 
-def solve_riccati(system: Stationary, chain: Chain, tol: Scalar, max_steps: Array | int) -> Riccati:
-    """The stabilising solution, by Newton's method from the first stabilising policy found.
+class _Approach(NamedTuple):
+    value: Vector
+    radius: Scalar  # of the policy that is greedy for it
+    cause: Int[Array, ""]  # why there is no such policy
+    rounds: Int[Array, ""]
+
+
+def _improve(system: Stationary, chain: Chain, value: Vector) -> tuple[Vector, Reply]:
+    """One Riccati step on a packed value."""
+    packing = Packing(system)
+    reply = best_reply(system.period(packing.unpack(value)), chain)
+    return packing.pack(reply.values[0]), reply
+
+
+def _stabilise(system: Stationary, chain: Chain) -> tuple[Vector, Int[Array, ""]]:
+    """A value whose greedy policy is stable, and a status.
 
     Riccati steps from a positive definite value lead to one if any exists. From zero they could
     stay on a solution that does not stabilise.
     """
-    packing = Packing(system)
-    eps = epsilon_of(tol)
+    improve, edge = functools.partial(_improve, system, chain), 1 - 16 * epsilon_of(chain)
 
-    def improve(value: Vector) -> tuple[Vector, Reply]:
-        reply = best_reply(system.period(packing.unpack(value)), chain)
-        return packing.pack(reply.values[0]), reply
-
-    def stabilise(state: tuple) -> tuple:
-        value, _, _, rounds = state
-        value = lax.fori_loop(jnp.int32(0), 2**rounds, lambda _, value: improve(value)[0], value)
+    def advance(state: _Approach) -> _Approach:
+        value = lax.fori_loop(
+            jnp.int32(0), 2**state.rounds, lambda _, x: improve(x)[0], state.value
+        )
         reply = improve(value)[1]
         radius = mean_square_radius(system, chain, close(system.stages, reply.gain))
-        return value, radius, reply.status, rounds + 1
+        return _Approach(value, radius, reply.status, state.rounds + 1)
 
-    def newton(state: tuple) -> tuple:
-        value, _, steps = state
-        improved, reply = improve(value)
-        carry = carried(system, chain, close(system.stages, reply.gain), packing)
-        change = invert(lambda x: x - carry(x), improved - value)
-        # Each entry is judged beside its own two diagonal entries, so that units do not matter.
-        sizes = jnp.sqrt(
-            jnp.abs(kernels.diagonal(reply.values[0])).max(0)
-            + eps * kernels.diagonal(system.terminal[0])
-        )
-        unit = packing.pack(kernels.outer(sizes, sizes)[None]) + jnp.abs(improved)
-        level = jnp.all(jnp.abs(improved - value) <= 16 * eps * unit)
-        return value + change, jnp.where(level, 0, jnp.abs(change / unit).max()), steps + 1
+    def unstable(state: _Approach) -> Bool[Array, ""]:
+        return (state.radius >= edge) & (state.radius < jnp.inf) & (state.rounds < _MOST_DOUBLINGS)
 
-    def unstable(state: tuple) -> Bool[Array, ""]:
-        return (state[1] >= 1 - 16 * eps) & (state[1] < jnp.inf) & (state[3] < _MOST_DOUBLINGS)
+    first, zero = Packing(system).pack(system.terminal), jnp.int32(0)
+    last = loop_while(unstable, advance, _Approach(first, jnp.ones_like(first[0]), zero, zero))
+    bounded = unless(last.cause != int(Status.UNBOUNDED), Status.UNBOUNDED)
+    return last.value, first_fault(bounded, unless(last.radius < edge, Status.UNSTABILISABLE))
+
+
+def _newton_step(system: Stationary, chain: Chain, value: Vector) -> tuple[Vector, Scalar]:
+    """The value of the greedy policy, and how far that is, relatively, from the given one."""
+    packing, eps = Packing(system), epsilon_of(value)
+    improved, reply = _improve(system, chain, value)
+    carry = carried(system, chain, close(system.stages, reply.gain), packing)
+    change = invert(lambda x: x - carry(x), improved - value)
+
+    # Each entry is judged beside its own two diagonal entries, so that units do not matter.
+    diagonal = jnp.abs(kernels.diagonal(reply.values[0])).max(0)
+    sizes = jnp.sqrt(diagonal + eps * kernels.diagonal(system.terminal[0]))
+    unit = packing.pack(kernels.outer(sizes, sizes)[None]) + jnp.abs(improved)
+    level = jnp.all(jnp.abs(improved - value) <= 16 * eps * unit)
+    return value + change, jnp.where(level, 0, jnp.abs(change / unit).max())
+
+
+def solve_riccati(system: Stationary, chain: Chain, tol: Scalar, max_steps: Array | int) -> Riccati:
+    """The stabilising solution, by Newton's method from the first stabilising policy found."""
 
     def search() -> tuple[Vector, Array, Array]:
-        zero, two = jnp.int32(0), jnp.full_like(tol, 2)
-        value, radius, cause, _ = loop_while(
-            unstable, stabilise, (packing.pack(system.terminal), two, zero, zero)
-        )
-        found = radius < 1 - 16 * eps
+        value, status = _stabilise(system, chain)
         value, error, steps = loop_while(
-            lambda s: found & (s[1] > tol) & (s[2] < max_steps), newton, (value, two, zero)
+            lambda state: (status == 0) & (state[1] > tol) & (state[2] < max_steps),
+            lambda state: (*_newton_step(system, chain, state[0]), state[2] + 1),
+            (value, jnp.full_like(tol, jnp.inf), jnp.int32(0)),
         )
-        status = first_fault(
-            unless(cause != int(Status.UNBOUNDED), Status.UNBOUNDED),
-            unless(found, Status.UNSTABILISABLE),
-            unless(~jnp.isnan(error), Status.UNBOUNDED),
-            unless(error <= tol, Status.MAX_STEPS),
-        )
-        return value, status, steps
+        bounded = unless(~jnp.isnan(error), Status.UNBOUNDED)
+        return value, first_fault(status, bounded, unless(error <= tol, Status.MAX_STEPS)), steps
+
+    def residual(value: Vector) -> Vector:
+        return value - _improve(system, chain, value)[0]
 
     value, status, steps = run_search(search)
-    value = implicit_root(
-        lambda value: value - improve(value)[0], value, inverse=jax.tree_util.Partial(invert)
-    )
-    reply = improve(value)[1]
-    failure = jnp.where(
-        status == int(Status.UNSTABILISABLE), status, first_fault(reply.status, status)
-    )
-    return Riccati(packing.unpack(value), reply.gain, failure, steps)
+    value = implicit_root(residual, value, inverse=jax.tree_util.Partial(invert))
+    reply, hopeless = _improve(system, chain, value)[1], status == int(Status.UNSTABILISABLE)
+    status = jnp.where(hopeless, status, first_fault(reply.status, status))
+    return Riccati(Packing(system).unpack(value), reply.gain, status, steps)
 
 
 @best_reply.register

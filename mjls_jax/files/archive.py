@@ -17,7 +17,7 @@ import numpy as np
 from mjls_jax.files.atomic import write_atomically
 from mjls_jax.files.keys import refuse_unknown
 from mjls_jax.lmdp.collocation import Gaussians
-from mjls_jax.lmdp.diffusion import Grid
+from mjls_jax.lmdp.grid import Grid
 from mjls_jax.lmdp.problems import Problem as Task
 from mjls_jax.lmdp.transitions import Transitions
 from mjls_jax.model.layout import Part, refuse_oversize

@@ -60,10 +60,8 @@ def budget_from_counts(
     """
     refuse_tracers("budget_from_counts", (counts, confidence, prior, support))
     square = Layout((), ("Z", "Z"), NON_NEGATIVE, takes_scalar=False)
-    counts, prior = (
-        square.read("counts", counts, {}).astype(float),
-        float(read_positive("prior", prior)),
-    )
+    counts = square.read("counts", counts, {}).astype(float)
+    prior = float(read_positive("prior", prior))
     if real_array("confidence", confidence).ndim or not 0 < confidence < 1:
         raise ValueError(f"confidence is {confidence}, but must lie between 0 and 1, such as 0.95.")
     support = np.ones_like(counts) if support is None else support

@@ -111,10 +111,8 @@ def _validity(log: Log) -> Array:
 def _fit_recorded(log: Log, settings: hidden.Settings) -> Fit:
     assert log.modes is not None
     assert log.following is not None
-    design, one_hot = (
-        Design.of(log),
-        functools.partial(jax.nn.one_hot, num_classes=settings.modes, dtype=log.inputs.dtype),
-    )
+    design = Design.of(log)
+    one_hot = functools.partial(jax.nn.one_hot, num_classes=settings.modes, dtype=log.inputs.dtype)
     weights = one_hot(log.modes).T
     rough = design.fitted(weights, None, settings.shared_noise)
     model = design.fitted(weights, rough.coefficients, settings.shared_noise)
@@ -151,10 +149,8 @@ def _fit_recorded(log: Log, settings: hidden.Settings) -> Fit:
 # EM ends at a tolerance, far from the round-off that an implicit derivative needs.
 @solver("settings", differentiable=lambda result: result.steps < 0)
 def _fit_hidden(log: Log, key: PRNGKeyArray, limits: Limits, settings: hidden.Settings) -> Fit:
-    design, tol = (
-        Design.of(jax.lax.stop_gradient(log)),
-        limits.tolerance(log.inputs, double=1e-7, single=1e-6),
-    )
+    design = Design.of(jax.lax.stop_gradient(log))
+    tol = limits.tolerance(log.inputs, double=1e-7, single=1e-6)
     found = hidden.search(key, design, log.first, tol, settings)
     seen = hidden.posterior(design, log.first, found.model)
     order = jnp.argsort(-seen.modes.sum(-1))

@@ -64,9 +64,8 @@ def _messages(inputs: tuple[Array, ...]) -> tuple[Float[Array, "Z N"], Float[Arr
         return jnp.where(current[1][:, None], afresh, moved[:, :-1] / moved[:, -1:]), message
 
     ends = jnp.stack([closes, jnp.roll(closes, 1)[::-1]], axis=1)
-    messages = lax.scan(step, afresh, (jnp.stack([densities.T, densities.T[::-1]], axis=1), ends))[
-        1
-    ]
+    both = jnp.stack([densities.T, densities.T[::-1]], axis=1)
+    _, messages = lax.scan(step, afresh, (both, ends))
     return messages[:, 0].T, messages[::-1, 1].T
 
 
@@ -91,9 +90,8 @@ def maximised(
 
 def _law(counts: Array) -> Array:
     """No probability reaches 0, from which it could never recover."""
-    counts = jnp.maximum(
-        counts, kernels.epsilon_of(counts) * (1 + counts.sum(-1, keepdims=True)) / 4
-    )
+    floor = kernels.epsilon_of(counts) * (1 + counts.sum(-1, keepdims=True)) / 4
+    counts = jnp.maximum(counts, floor)
     return counts / counts.sum(-1, keepdims=True)
 
 
@@ -125,6 +123,15 @@ class Search(NamedTuple):
     steps: Int[Array, ""]
 
 
+class _Starts(NamedTuple):
+    kept: Model  # the last of each start whose likelihood is known
+    proposed: Model
+    history: Float[Array, "max_steps restarts"]
+    sound: Bool[Array, " restarts"]
+    running: Bool[Array, " restarts"]
+    steps: Int[Array, ""]
+
+
 def search(
     key: PRNGKeyArray, design: Design, opens: Array, tol: Scalar, settings: Settings
 ) -> Search:
@@ -137,7 +144,7 @@ def search(
 
     mapped: Any = in_lanes if design.regressors.size <= _LARGEST_IN_LANES else jax.vmap
 
-    def step(state: tuple) -> tuple:
+    def step(state: _Starts) -> _Starts:
         kept, models, history, sound, running, count = state
         improved, values, fine = mapped(improve)(models)
         last = history[jnp.maximum(count - 1, 0)]
@@ -147,19 +154,16 @@ def search(
         gains, best = values - last, jnp.where(sound, values, -jnp.inf).max()
         hopeful = (count < _FIRST_STEPS) | (sound & (_HOPELESS * gains >= best - values))
         running = taken & hopeful & (gains > tol * len(opens))
-        return kept, improved, history.at[count].set(values), sound, running, count + 1
+        return _Starts(kept, improved, history.at[count].set(values), sound, running, count + 1)
 
-    models = jax.vmap(lambda key: _start(key, design, settings))(
-        jax.random.split(key, settings.restarts)
-    )
-    history, no = (
-        jnp.full((settings.max_steps, settings.restarts), -jnp.inf, tol.dtype),
-        jnp.zeros(settings.restarts, bool),
-    )
+    keys = jax.random.split(key, settings.restarts)
+    models = jax.vmap(lambda key: _start(key, design, settings))(keys)
+    history = jnp.full((settings.max_steps, settings.restarts), -jnp.inf, tol.dtype)
+    no = jnp.zeros(settings.restarts, bool)
     models, _, history, sound, running, count = lax.while_loop(
-        lambda state: state[4].any() & (state[5] < settings.max_steps),
+        lambda state: state.running.any() & (state.steps < settings.max_steps),
         step,
-        (models, models, history, no, ~no, jnp.int32(0)),
+        _Starts(models, models, history, no, ~no, jnp.int32(0)),
     )
     best = jnp.argmax(jnp.where(sound, history[count - 1], -jnp.inf))
     history = history[jnp.minimum(jnp.arange(settings.max_steps), count - 1), best]

@@ -47,11 +47,9 @@ class Design(NamedTuple):
 
     def fitted(self, weights: Float[Array, "Z N"], old: Array | None, shared: bool) -> Regression:
         """A correction to the `old` coefficients, which also removes their round-off."""
-        eps, (states, _), width = (
-            kernels.epsilon_of(weights),
-            self.outcomes.shape,
-            len(self.regressors),
-        )
+        eps = kernels.epsilon_of(weights)
+        states, _ = self.outcomes.shape
+        width = len(self.regressors)
         old = jnp.zeros((len(weights), states, width), weights.dtype) if old is None else old
         weighted = weights[:, None] * self.regressors[None]
         gram, totals = matmul(weighted, self.regressors.T), weights.sum(-1)[:, None, None]
@@ -67,10 +65,8 @@ class Design(NamedTuple):
 
     def log_densities(self, model: Regression) -> Float[Array, "Z N"]:
         """Round-off counts as noise, so a state without any has a large but finite density."""
-        eps, sizes = (
-            kernels.epsilon_of(model.noise),
-            jnp.mean(self.outcomes**2, -1) + self.centres[1] ** 2,
-        )
+        eps = kernels.epsilon_of(model.noise)
+        sizes = jnp.mean(self.outcomes**2, -1) + self.centres[1] ** 2
         floor = (
             8 * eps * kernels.diagonal(model.noise)
             + (16 * eps) ** 2 * sizes[None]

@@ -1,18 +1,16 @@
 """Linearly solvable control and games (Dvijotham & Todorov 2012)."""
 
 from mjls_jax.lmdp.collocation import Collocation, Gaussians, collocate
-from mjls_jax.lmdp.composition import Composition, LinearGaussian, compose, solve_lqg
-from mjls_jax.lmdp.diffusion import Diffusion, Grid, controls, diffusion_path_integral, discretise
+from mjls_jax.lmdp.composition import Composition, compose
+from mjls_jax.lmdp.diffusion import Diffusion
 from mjls_jax.lmdp.divergence import renyi_divergence
+from mjls_jax.lmdp.euler import diffusion_path_integral
+from mjls_jax.lmdp.grid import Grid, controls, discretise
 from mjls_jax.lmdp.inverse import Inference, infer_cost, learn_cost
-from mjls_jax.lmdp.learning import (
-    Learnt,
-    NaturalGradient,
-    natural_gradient,
-    z_learning,
-    z_learning_from,
-)
+from mjls_jax.lmdp.learning import Learnt, z_learning, z_learning_from
+from mjls_jax.lmdp.lqg import LinearGaussian, solve_lqg
 from mjls_jax.lmdp.paths import Paths, embed, shortest_paths
+from mjls_jax.lmdp.policy_gradient import NaturalGradient, natural_gradient
 from mjls_jax.lmdp.problems import AverageCost, FiniteHorizon, FirstExit
 from mjls_jax.lmdp.sampling import PathIntegral, path_integral, rollout
 from mjls_jax.lmdp.solution import Solution

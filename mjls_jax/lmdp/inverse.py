@@ -12,8 +12,9 @@ from jaxtyping import Array, Bool, Float
 
 from mjls_jax.lmdp.collocation import read_points
 from mjls_jax.lmdp.graph import spread
-from mjls_jax.lmdp.learning import read_features, read_pairs
-from mjls_jax.lmdp.problems import read_mask, read_risk
+from mjls_jax.lmdp.learning import read_pairs
+from mjls_jax.lmdp.policy_gradient import read_features
+from mjls_jax.lmdp.problems import read_ending, read_risk
 from mjls_jax.lmdp.transitions import States, Transitions, read_transitions, require_stochastic
 from mjls_jax.model.indices import in_range
 from mjls_jax.model.options import Limits, read_limits, read_number, read_optimiser
@@ -135,9 +136,7 @@ def _read(
     passive: Any, states: Numbers, next_states: Numbers, risk: Numbers, terminal: Any
 ) -> tuple[Transitions, tuple, Scalar, Array]:
     law, risk = read_transitions("passive", passive), read_risk(risk)
-    ended = (
-        jnp.zeros(law.size, bool) if terminal is None else read_mask("terminal", terminal, law.size)
-    )
+    ended = read_ending(terminal, law.size)
     require_stochastic("passive", law, ended)
     if not is_traced(risk) and risk == 1:
         raise ValueError(
@@ -234,8 +233,6 @@ def _infer(
         status,
         unless(known == entered, Status.AMBIGUOUS),
     )
-    identified, likelihood = (
-        known & (ended | ~law.leads_into(~known)),
-        data.passive_likelihood - data.loss(values(x)),
-    )
+    identified = known & (ended | ~law.leads_into(~known))
+    likelihood = data.passive_likelihood - data.loss(values(x))
     return Inference(status, steps, value, cost, identified, likelihood, parameters_of(x) / kappa)

@@ -150,3 +150,8 @@ def read_mask(name: str, mask: Numbers, size: int) -> Bool[Array, " S"]:
     if not (is_traced(mask) or mask.any()):
         raise ValueError(f"{name} marks no state, but at least one is needed.")
     return jnp.asarray(mask, bool)
+
+
+def read_ending(terminal: Numbers | None, size: int) -> Bool[Array, " S"]:
+    """An optional mask of terminal states."""
+    return jnp.zeros(size, bool) if terminal is None else read_mask("terminal", terminal, size)

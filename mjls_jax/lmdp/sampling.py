@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from mjls_jax.lmdp.problems import FiniteHorizon, FirstExit, Problem, read_mask, require_problem
+from mjls_jax.lmdp.problems import FiniteHorizon, FirstExit, Problem, read_ending, require_problem
 from mjls_jax.lmdp.transitions import Transitions, read_transitions, require_stochastic, soft_mean
 from mjls_jax.model.indices import in_range, read_index
 from mjls_jax.model.layout import Layout, refuse_oversize
@@ -53,9 +53,7 @@ def rollout(
         terminal: a mask of the states at which a trajectory stays.
     """
     law, samples = read_transitions("chain", chain, timed=True), whole_number("samples", samples)
-    ended = (
-        jnp.zeros(law.size, bool) if terminal is None else read_mask("terminal", terminal, law.size)
-    )
+    ended = read_ending(terminal, law.size)
     require_stochastic("chain", law, ended)
     steps = whole_number("steps", law.leading[0] if steps is None and law.leading else steps)
     if law.leading not in ((), (steps,)):
@@ -205,9 +203,7 @@ def estimate(
     bounded: Bool[Array, ""] | bool,
 ) -> tuple[PathIntegral, Float[Array, " samples"]]:
     """With each path's share. If `bounded`, an unfinished path can only lose weight."""
-    divisor = jnp.where(kappa == 0, 1, kappa)
-    scores = jnp.where(kappa == 0, totals * jnp.exp(log_ratios), totals - log_ratios / divisor)
-    value = soft_mean(jnp.full_like(scores, 1 / len(scores)), scores, kappa)
+    value = _soft_average(totals, log_ratios, kappa)
     log_weights = log_ratios - jnp.where(totals < jnp.inf, kappa * totals, jnp.inf)
     shares = jnp.exp(log_normalise(log_weights)[0])
     complete = finished.all() | (bounded & (jnp.sum(jnp.where(finished, 0, shares)) <= _NEGLIGIBLE))
@@ -216,3 +212,18 @@ def estimate(
     )
     effective = jnp.where(shares.sum() > 0, 1 / jnp.sum(shares**2), 0)
     return PathIntegral(status, steps, value, effective), shares
+
+
+def _soft_average(totals: Array, log_ratios: Array, kappa: Scalar) -> Scalar:
+    """From the better of two unbiased estimates of z: the mean of w·g, or of 1 + w·(g − 1).
+
+    Here w is the importance ratio and g = exp(−κ·total). Near κ = 0, the noise in the first is
+    divided by κ.
+    """
+    count, ratios, gains = len(totals), jnp.exp(log_ratios), jnp.exp(-kappa * totals)
+    scores = totals - log_ratios / jnp.where(kappa == 0, 1, kappa)
+    plain = soft_mean(jnp.full_like(totals, 1 / count), scores, kappa)
+    better = jnp.var(ratios * (gains - 1)) < jnp.var(ratios * gains) / 2
+    ratios = jnp.where(better, ratios, 1)
+    weights = jnp.append(ratios / count, 1 - ratios.mean())
+    return jnp.where(better, soft_mean(weights, jnp.append(totals, 0), kappa), plain)

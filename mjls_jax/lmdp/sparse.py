@@ -21,7 +21,7 @@ from mjls_jax.model.values import refuse_tracers
 from mjls_jax.numerics.solver import blank_failure
 from mjls_jax.numerics.status import Status, first_fault, unless
 
-_WIDEST_FRONT = 6000  # of a breadth-first search; the factors hold about its square, densely
+_WIDEST_FRONT = 4.5  # times the root of the size; a planar grid's search has none wider
 _HALF_RANGE = 600  # of the exponents of float64, with a margin
 _MOST_BLOCKS = 2**14
 _SWEEPS_PER_FACTORISATION = 40
@@ -60,7 +60,9 @@ def _solve(problem: Problem, limits: Limits) -> Solution:
         equations = bellman.average_equations(problem, jnp.asarray(closed))
         status = first_fault(status, unless(jnp.bool_(alone), Status.REDUCIBLE))
         hops = _hops_to(passive, np.arange(len(closed)) == closed.argmax(), equations.free)
-    direct = np.bincount(np.asarray(hops).clip(0))[1:].max(initial=0) <= _WIDEST_FRONT
+    # LU factors hold about the square of the widest front of a breadth-first search.
+    front = np.bincount(np.asarray(hops).clip(0))[1:].max(initial=0)
+    direct = front <= max(_WIDEST_FRONT * len(hops) ** 0.5, 400)
 
     start = np.zeros(passive.shape[0])
     if isinstance(problem, FirstExit) and status == 0 and problem.kappa != 0:
@@ -125,11 +127,9 @@ def _start(
     start, size = np.zeros(len(free)), free.sum()
     if not size:
         return start
-    final, rows, cost = (
-        np.where(fixed < np.inf, kappa * np.nan_to_num(fixed, posinf=0), np.inf),
-        passive[free],
-        kappa * cost[free],
-    )
+    final = np.where(fixed < np.inf, kappa * np.nan_to_num(fixed, posinf=0), np.inf)
+    rows = passive[free]
+    cost = kappa * cost[free]
     exits = np.maximum(
         rows @ np.exp(final.min() - final), np.finfo(float).tiny * (rows @ (final < np.inf) > 0)
     )
@@ -138,15 +138,11 @@ def _start(
     sources = np.repeat(np.arange(size), np.diff(steps.indptr[:-1]))
     steps.data = cost[sources] - np.log(steps.data)
 
-    def shortest(weights: np.ndarray) -> np.ndarray:
-        graph = sparse.csr_array((weights.clip(0), steps.indices, steps.indptr), steps.shape)
-        return distances_to(graph, np.array([size]))
-
-    V = shortest(steps.data)  # an upper bound, which sweeps lower
+    paths = sparse.csr_array((steps.data.clip(0), steps.indices, steps.indptr), steps.shape)
+    V = distances_to(paths, np.array([size]))  # an upper bound, which sweeps lower
     if not _sweep(steps, V, hops[free]) and direct:
-        scale = V - _HALF_RANGE
-        if cost.min() >= 0:
-            scale = np.maximum(scale, cost.min() * (V > 0))
+        # z is solved for as a multiple of exp(−scale), which must lie within float64's range of it.
+        scale = np.maximum(V - _HALF_RANGE, 0 if cost.min() >= 0 else -np.inf)
         scale[-1] = 0
         with np.errstate(over="ignore"):
             steps.data = np.exp(scale[sources] - steps.data - scale[steps.indices])

@@ -179,10 +179,8 @@ def _most_likely_path(
         )
         return total, jnp.concatenate([states, last[None]]), settled.all()
 
-    tol, passive = (
-        limits.tolerance(start, double=1e-7, single=1e-3),
-        jnp.zeros(steps * B.shape[1], B.dtype),
-    )
+    tol = limits.tolerance(start, double=1e-7, single=1e-3)
+    passive = jnp.zeros(steps * B.shape[1], B.dtype)
     shakes, status, taken = minimise(
         lambda shakes: follow(shakes)[0], passive, tol, limits.max_steps
     )

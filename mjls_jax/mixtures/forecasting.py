@@ -99,10 +99,8 @@ def _forecast(
     loop, values = close_policy(system, policy), None
     local = system._replace(origin=jnp.zeros_like(system.origin))  # states stay relative to it
     first, start_status = _first_law(system, start, size)
-    status, given = (
-        first_fault(status, start_status),
-        1 if start is None else start.weights.shape[-1],
-    )
+    status = first_fault(status, start_status)
+    given = 1 if start is None else start.weights.shape[-1]
     fits = given * problem.num_modes ** min(problem.horizon, 64) <= size
     if not fits:
         refuse_long_merge(max(problem.num_modes * size, given))

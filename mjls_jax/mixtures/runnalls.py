@@ -82,10 +82,8 @@ def cluster_leaders(components: Components, size: int) -> Int[Array, " K"]:
         one = jnp.where(merges, _term(*union(a, b)), a)
 
         others = (best.bounds < jnp.inf) & (slots != first) & (slots != second)
-        costs, mine = (
-            in_lanes(lambda b: cost(one, b))(terms.T),
-            _is_lighter(one[1], first, terms[1], slots),
-        )
+        costs = in_lanes(lambda b: cost(one, b))(terms.T)
+        mine = _is_lighter(one[1], first, terms[1], slots)
         own = jnp.where(others & mine, costs, largest)
         bound, nearest = first_least(own)
         found = _Best(bound, nearest, jnp.where(slots == nearest, largest, own).min())

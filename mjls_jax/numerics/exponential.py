@@ -6,6 +6,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from mjls_jax.numerics.kernels import identity_like, matmul, sandwich, symmetrise
+from mjls_jax.numerics.loops import select
 
 Matrix = Float[Array, "... n n"]
 
@@ -27,18 +28,17 @@ def sampled(A: Matrix, noise: Matrix, dt: Float[Array, ""]) -> tuple[Matrix, Mat
 
     def add_term(sums: tuple[Matrix, Matrix], order: Array) -> tuple[tuple, None]:
         integral, cov = sums
-        return (
-            identity + step / order * matmul(A, integral),
-            noise + 2 * step / order * symmetrise(matmul(A, cov)),
-        ), None
+        integral = identity + step / order * matmul(A, integral)
+        return (integral, noise + 2 * step / order * symmetrise(matmul(A, cov))), None
 
-    def double(terms: tuple[Matrix, ...], count: Array) -> tuple[tuple, None]:
+    def double(terms: tuple, count: Array) -> tuple[tuple, None]:
         change, integral, cov = terms  # exp(A·step) − I keeps the digits that a short step has
-        longer = (2 * change + matmul(change, change), 2 * integral + matmul(change, integral))
-        longer += (cov + sandwich(identity + change, cov),)  # type: ignore[assignment]
-        return jax.tree.map(
-            lambda new, old: jnp.where(count < doublings, new, old), longer, terms
-        ), None
+        longer = (
+            2 * change + matmul(change, change),
+            2 * integral + matmul(change, integral),
+            cov + sandwich(identity + change, cov),
+        )
+        return select(count < doublings, longer, terms), None
 
     zeros = jnp.zeros_like(A), jnp.zeros_like(matmul(A, noise))
     integral, cov = lax.scan(add_term, zeros, jnp.arange(_TERMS + 1, 1, -1, dtype=A.dtype))[0]

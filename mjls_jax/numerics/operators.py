@@ -89,10 +89,10 @@ def _squared(matrix: Matrix) -> tuple[Scalar, Matrix]:
         return matmul(power, power), size
 
     power, sizes = lax.scan(square, matrix, length=_SQUARINGS)
-    logs = jnp.log(jnp.where(sizes == 0, 1, sizes)) * 0.5 ** jnp.arange(
-        _SQUARINGS, dtype=sizes.dtype
-    )
-    return jnp.where(sizes.min() == 0, 0, jnp.exp(logs.sum())), power
+    halvings = 0.5 ** jnp.arange(_SQUARINGS, dtype=sizes.dtype)
+    radius = jnp.exp(jnp.sum(halvings * jnp.log(jnp.where(sizes == 0, 1, sizes))))
+    # A nilpotent matrix vanishes early. Later, it is a Jordan block whose diagonal underflowed.
+    return jnp.where(sizes[len(matrix).bit_length()] == 0, 0, radius), power
 
 
 def _root_by_arnoldi(operator: Operator, inside: Vector) -> Scalar:

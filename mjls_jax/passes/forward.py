@@ -111,10 +111,8 @@ def centred_pass(system: System, loop: ClosedLoop) -> tuple[Moments, Float[Array
     costs = system.weights * inner(second, forms).sum(-1)
 
     own = slice(-system.origin.shape[-1] - 1, None)  # without a stored action
-    second, centre = (
-        system.at_states(second)[..., own, own],
-        system.at_states(centre)[..., -system.origin.shape[-1] :],
-    )
+    second = system.at_states(second)[..., own, own]
+    centre = system.at_states(centre)[..., -system.origin.shape[-1] :]
     modes = second[..., -1, -1]
     given_mode = divide_or_zero(second, modes[..., None, None])
     residual = given_mode[..., :-1, -1]

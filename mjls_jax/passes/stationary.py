@@ -47,9 +47,8 @@ class Packing:
         rows, columns = (size - states - 1 + x for x in np.triu_indices(states + linear_terms))
         self.rows, self.columns = rows[rows < size - 1], columns[rows < size - 1]
         self.places = np.full((size, size), len(self.rows))
-        self.places[self.rows, self.columns] = self.places[self.columns, self.rows] = range(
-            len(self.rows)
-        )
+        order = np.arange(len(self.rows))
+        self.places[self.rows, self.columns] = self.places[self.columns, self.rows] = order
         scale = jnp.sqrt(lax.stop_gradient(kernels.diagonal(system.terminal)))
         self.units = (scale[:, self.rows] * scale[:, self.columns]) ** (-1 if moments else 1)
 
@@ -57,9 +56,8 @@ class Packing:
         return (forms[:, self.rows, self.columns] / self.units).ravel()
 
     def unpack(self, vector: Vector) -> Forms:
-        return jnp.pad(vector.reshape(self.units.shape) * self.units, ((0, 0), (0, 1)))[
-            :, self.places
-        ]
+        entries = vector.reshape(self.units.shape) * self.units
+        return jnp.pad(entries, ((0, 0), (0, 1)))[:, self.places]
 
 
 def admit_stationary(
@@ -71,9 +69,8 @@ def admit_stationary(
     delay: int,
 ) -> tuple[Stationary, Int[Array, ""]]:
     """By default the first mode is uniform, and the first state is N(goal, I)."""
-    parts = {"dynamics": dynamics, "cost": cost}
-    for name, part in parts.items():
-        part.refuse_time(name)
+    dynamics.refuse_time("dynamics")
+    cost.refuse_time("cost")
     if chain.ndim == 3 and len(chain) > 1:
         raise ValueError(f"chain has shape {chain.shape}, but here it may not vary in time.")
     if initial is None:
@@ -154,11 +151,9 @@ def _(system: Stationary, values: Values) -> Scalar:
 @forward_pass.register
 def _(system: Stationary, chain: Chain, loop: ClosedLoop) -> Flow:
     """The long-run moments or, unless the cost is an average, their discounted sum over time."""
-    packing, discount, averaged = (
-        Packing(system, moments=True),
-        system.weights[-1],
-        system.is_averaged,
-    )
+    packing = Packing(system, moments=True)
+    discount = system.weights[-1]
+    averaged = system.is_averaged
     leaking = kernels.identity_like(chain[0]) - jnp.where(discount < 1, discount, 0) * chain[0]
     visits = solve_general(leaking.T, system.modes[:, None])[:, 0]
     visits = jnp.where(averaged, matvec(long_run(chain[0]).T, system.modes), visits)

@@ -137,10 +137,8 @@ def _report(
     loop = close(system.stages, gain)
     forms, averages = with_constants(system, chain, loop, forms)
     values = policy_values(system.period(forms), chain, loop)
-    value, cost = (
-        take(as_quadratic(system, jnp.stack([forms] * len(values))), 0),
-        total_cost(system, values),
-    )
+    value = take(as_quadratic(system, jnp.stack([forms] * len(values))), 0)
+    cost = total_cost(system, values)
     failure = first_fault(unless(radius < 1, Status.UNSTABILISABLE), overflow_in(value, cost))
     status = jnp.where(has_failed(status), status, first_fault(failure, status))
     return StationarySolution(
@@ -177,6 +175,15 @@ class _Attempt(NamedTuple):
     steps: Int[Array, ""]
 
 
+class _Widening(NamedTuple):
+    last: _Attempt
+    start: Start
+    safe: Scalar  # the largest share of the radii on which a policy was stable
+    share: Scalar  # the next to try
+    attempts: Int[Array, ""]
+    unfinished: Bool[Array, ""]
+
+
 def _widen(system: Stationary, ball: Ball, effort: Effort, status: Array) -> _Attempt:
     """Solve on the whole ball or, if the first policy is unstable there, on ever larger parts.
 
@@ -190,7 +197,7 @@ def _widen(system: Stationary, ball: Ball, effort: Effort, status: Array) -> _At
         failure = jnp.where(has_failed(outcome), outcome, unless(widest.cost < 1, Status.OVERFLOW))
         return _Attempt(tie, widest, first_fault(failure, outcome), steps)
 
-    def advance(state: tuple) -> tuple:
+    def advance(state: _Widening) -> _Widening:
         last, start, safe, share, count, _ = state
         now = attempt(share, start)
         stable, (gain, chains, weights) = ~has_failed(now.status), now.tie.point
@@ -199,14 +206,16 @@ def _widen(system: Stationary, ball: Ball, effort: Effort, status: Array) -> _At
         safe = jnp.where(stable, share, safe)
         hopeful = (stable | (now.status == int(Status.OVERFLOW))) & (count < _MOST_ATTEMPTS)
         again = hopeful & (safe < 1) & (stable | (further - safe > _LEAST_ADVANCE * further))
-        return now._replace(steps=last.steps + now.steps), start, safe, further, count + 1, again
+        now = now._replace(steps=last.steps + now.steps)
+        return _Widening(now, start, safe, further, count + 1, again)
 
     zero = jnp.zeros_like(effort.tol)
     gain = jnp.zeros((*system.chain.shape[:2], *system.stages.B.mT.shape[2:]), zero.dtype)
     chains = jnp.zeros((_SLOTS, *system.chain.shape), zero.dtype)
     start = Start(as_policy(system, gain), chains, chains[:, 0, 0, 0], jnp.bool_(False))
-    state = (zeros_for(attempt, zero, start), start, zero, zero + 1, jnp.int32(0), jnp.bool_(True))
-    found, _, safe, *_ = lax.while_loop(lambda state: state[-1], advance, state)
+    untried = zeros_for(attempt, zero, start)
+    state = _Widening(untried, start, zero, zero + 1, jnp.int32(0), jnp.bool_(True))
+    found, _, safe, *_ = lax.while_loop(lambda state: state.unfinished, advance, state)
     short = (safe < 1) & (~has_failed(found.status) | (found.status == int(Status.OVERFLOW)))
     return found._replace(status=first_fault(unless(~short, Status.UNSTABILISABLE), found.status))
 

@@ -157,3 +157,12 @@ def test_exact_discretisation_against_quadrature(stiffness):
     assert_allclose(found.B, integral(lambda E: E @ B), atol=1e-12)
     assert_allclose(found.offset, integral(lambda E: E @ [1, 2]), atol=1e-12)
     assert_allclose(found.noise, integral(lambda E: E @ noise @ E.mT), atol=1e-12)
+
+
+def test_chains_of_integrators_and_delay_lines(float32):
+    shift = np.eye(3, k=1)
+    radii = [
+        mj.stability_radius(mj.Dynamics(A, 0), 1)
+        for A in (np.eye(3) + shift, 0.5 * np.eye(3) + shift, shift)
+    ]
+    assert_allclose(radii, [1, 0.25, 0], atol=1e-5)

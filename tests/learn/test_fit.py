@@ -21,10 +21,8 @@ def test_recorded_modes_give_least_squares_far_from_the_origin(double, tol):
     rows = np.vstack(
         [np.c_[s[:-1], a, np.ones(len(a)), s[1:]] for s, a in zip(shifted, ACTIONS, strict=True)]
     )
-    modes, counts = (
-        np.concatenate([z[:-1] for z in MODES]),
-        np.asarray(mj.count_transitions(MODES, 3)),
-    )
+    modes = np.concatenate([z[:-1] for z in MODES])
+    counts = np.asarray(mj.count_transitions(MODES, 3))
     likelihood = np.sum(counts * np.log(counts / counts.sum(1, keepdims=True)))
     for z in range(3):
         inputs, outcomes = np.split(rows[modes == z], [4], axis=1)

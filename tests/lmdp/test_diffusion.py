@@ -39,10 +39,8 @@ def test_two_hills():
 
 def test_the_car_on_a_hill():
     problem, _, grid, _ = mj.examples.car_on_a_hill()
-    found, starts = (
-        lmdp.solve_sparse(problem),
-        np.array([grid.nearest(x) for x in ([-2.52, 0], [0, 0])]),
-    )
+    found = lmdp.solve_sparse(problem)
+    starts = np.array([grid.nearest(x) for x in ([-2.52, 0], [0, 0])])
     assert problem.terminal.sum() == 30
     assert_allclose(found.value[starts], [5.148, 8.309], atol=1e-3)
     assert_allclose(lmdp.solve(problem).value, found.value, rtol=1e-8)
@@ -153,11 +151,9 @@ def test_the_collocated_average_cost_has_its_derivative():
 
 
 def test_the_most_likely_path_solves_the_euler_lagrange_equation_with_the_divergence():
-    sigma, kappa, well = (
-        0.7,
-        0.5,
-        lmdp.Diffusion(lambda x: x - x**3, 1.0, 0.7, lambda x: (x - 0.5) ** 2),
-    )
+    sigma = 0.7
+    kappa = 0.5
+    well = lmdp.Diffusion(lambda x: x - x**3, 1.0, 0.7, lambda x: (x - 0.5) ** 2)
 
     def motion(_, y):
         x, u = y

@@ -141,3 +141,11 @@ def test_composed_policies_mix_by_their_shares_and_not_by_their_weights():
     ]
     assert_allclose(lmdp.compose(parts, [0.5, 0.5]).policy[0, 0, 0], 0.9)
     assert_allclose(np.mean([part.policy[0, 0, 0] for part in parts]), 0.528, atol=1e-3)
+
+
+@pytest.mark.parametrize("risk", [1.0, 1 - 1e-9])
+def test_importance_sampling_keeps_its_accuracy_at_and_near_risk_one(risk):
+    found = lmdp.path_integral(
+        KEY, EXIT.replace(risk=risk), 0, 20_000, shifted(PASSIVE, 0.2 * TERMINAL)
+    )
+    assert_allclose(found.value, exit_value(PASSIVE, COST, TERMINAL, FINAL, 1.0)[0], rtol=0.05)

@@ -48,10 +48,8 @@ def test_the_embedding_is_the_soft_bellman_equation_and_rises_to_the_hard_one():
     values = []
     for sharpness in (2, 20, 500):
         found = lmdp.solve(lmdp.FirstExit(*lmdp.embed(successors, costs, sharpness), TERMINAL))
-        free, totals = (
-            np.isfinite(hard) & ~TERMINAL,
-            sharpness * costs + np.asarray(found.value)[successors],
-        )
+        free = np.isfinite(hard) & ~TERMINAL
+        totals = sharpness * costs + np.asarray(found.value)[successors]
         assert_allclose(found.value[free], -special.logsumexp(-totals[free], axis=1), rtol=1e-10)
         assert_allclose(
             found.policy.probabilities[free], special.softmax(-totals[free], axis=1), atol=1e-9

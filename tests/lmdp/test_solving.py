@@ -100,10 +100,8 @@ def test_first_exit_equals_the_linear_solve(form, solve, seed, risk):
 @given(seed=seeds, risk=strategies.sampled_from([-2.0, 0.0, 3.0]))
 def test_average_cost_equals_the_perron_pair(form, solve, seed, risk):
     passive, cost, _ = random_task(seed)
-    found, G = (
-        solve(lmdp.AverageCost(form(passive), cost, risk)),
-        np.exp((risk - 1) * cost)[:, None] * passive,
-    )
+    found = solve(lmdp.AverageCost(form(passive), cost, risk))
+    G = np.exp((risk - 1) * cost)[:, None] * passive
     (roots, right), (others, left) = np.linalg.eig(G), np.linalg.eig(G.T)
     z, y = np.abs(right[:, roots.real.argmax()]), np.abs(left[:, others.real.argmax()])
     assert_allclose(found.average_cost, np.log(roots.real.max()) / (risk - 1), rtol=1e-9)
@@ -280,10 +278,8 @@ def test_first_and_second_derivatives_in_costs_dynamics_and_risk(kind, lists):
 
 def test_a_batch_keeps_its_failures_apart_in_values_and_gradients():
     passive, cost, final = random_task(0)
-    problem, risks = (
-        lmdp.FirstExit(passive, cost, TERMINAL, final),
-        jnp.array([0.0, 9.0, np.nan, 0.5]),
-    )
+    problem = lmdp.FirstExit(passive, cost, TERMINAL, final)
+    risks = jnp.array([0.0, 9.0, np.nan, 0.5])
 
     def solve(risk, scale=1.0):
         return lmdp.solve(problem.replace(cost=scale * cost, risk=risk))

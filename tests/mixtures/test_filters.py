@@ -52,13 +52,11 @@ def test_imm_equals_filterpys(seed):
     model, measurements, actions = draw(seed)
     bank = [KalmanFilter(3, 2, 1) for _ in range(2)]
     for z, one in enumerate(bank):
-        one.F, one.B, one.Q, one.H, one.R = (
-            model.A[z],
-            model.B[z],
-            model.W[z],
-            model.C[z],
-            model.V[z],
-        )
+        one.F = model.A[z]
+        one.B = model.B[z]
+        one.Q = model.W[z]
+        one.H = model.C[z]
+        one.R = model.V[z]
         one.x, one.P = model.mean[z].copy(), model.cov[z].copy()
     peer = IMMEstimator(bank, model.modes, model.chain)
     # filterpy switches the mode before each step, so its first mode is one transition earlier.

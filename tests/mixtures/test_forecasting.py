@@ -33,10 +33,8 @@ def test_the_mixture_is_exact_while_it_fits_whatever_alpha():
 @given(seed=seeds)
 def test_without_reweighting_costs_and_moments_are_exact(seed, components):
     problem, policy = general(seed)
-    found, wanted = (
-        forecast(problem, policy, components),
-        reference.enumerate_paths(problem, policy),
-    )
+    found = forecast(problem, policy, components)
+    wanted = reference.enumerate_paths(problem, policy)
     assert_allclose(found.step_costs, wanted.step_costs, rtol=1e-10)
     assert_allclose(found.cost, mj.evaluate(problem, policy).cost, rtol=1e-12)
     assert_allclose(found.moments.mean, wanted.mean, atol=1e-10)

@@ -101,10 +101,8 @@ def test_bad_recorded_modes():
 def test_monte_carlo_agrees(modes):
     problem, policy = general(4)
     samples = 200_000
-    exact, drawn = (
-        mj.evaluate(problem, policy, modes),
-        mj.simulate(KEY, problem, policy, samples, modes),
-    )
+    exact = mj.evaluate(problem, policy, modes)
+    drawn = mj.simulate(KEY, problem, policy, samples, modes)
     assert abs(drawn.costs.mean() - exact.cost) < 4 * drawn.costs.std() / samples**0.5
     assert_allclose(np.eye(2)[drawn.modes].mean(0), exact.moments.modes, atol=0.005)
     last = np.asarray(drawn.states)[drawn.modes[:, -1] == 1, -1]
