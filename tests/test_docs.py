@@ -40,32 +40,10 @@ def test_the_readme():
     assert names["slope"] > 0
 
 
-@pytest.mark.parametrize(
-    "page",
-    marked(
-        [
-            "problems",
-            "robust",
-            "sweeps",
-            "derivatives",
-            "mixtures",
-            "lmdp",
-            "stationary",
-            "data",
-            "files",
-        ],
-        slow=[
-            "problems",
-            "sweeps",
-            "robust",
-            "derivatives",
-            "mixtures",
-            "lmdp",
-            "stationary",
-            "data",
-        ],
-    ),
-)
+PAGES = [page.stem for page in sorted(ROOT.glob("docs/*.md")) if blocks(page, "python")]
+
+
+@pytest.mark.parametrize("page", marked(PAGES, slow=set(PAGES) - {"files"}))
 def test_pages_pass_their_own_assertions(page):
     sources = blocks(f"docs/{page}.md", "python")
     assert any("assert " in source for source in sources)
