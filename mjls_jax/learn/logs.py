@@ -73,7 +73,7 @@ def _read_one(parts: list, index: str, sizes: dict[str, int], num_modes: int | N
     if modes is not None:
         recorded = read_index(f"modes{index}", modes, num_modes)
         Layout((), ("steps",), takes_scalar=False).check(f"modes{index}", recorded.shape, {})
-        modes, following = cover("modes", recorded), xp.append(recorded[1:], -1)[:steps]
+        modes, following = cover("modes", recorded), xp.append(recorded[1:], np.int32(-1))[:steps]
     return Log(inputs, states[1:], np.arange(steps) == 0, modes, following)
 
 

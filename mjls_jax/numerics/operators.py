@@ -92,7 +92,7 @@ def _squared(matrix: Matrix) -> tuple[Scalar, Matrix]:
     halvings = 0.5 ** jnp.arange(_SQUARINGS, dtype=sizes.dtype)
     radius = jnp.exp(jnp.sum(halvings * jnp.log(jnp.where(sizes == 0, 1, sizes))))
     # A nilpotent matrix vanishes early. Later, it is a Jordan block whose diagonal underflowed.
-    return jnp.where(sizes[len(matrix).bit_length()] == 0, 0, radius), power
+    return jnp.where(sizes[len(matrix).bit_length()] == 0, 0 * sizes[0], radius), power
 
 
 def _root_by_arnoldi(operator: Operator, inside: Vector) -> Scalar:

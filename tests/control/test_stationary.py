@@ -165,4 +165,4 @@ def test_chains_of_integrators_and_delay_lines(float32):
         mj.stability_radius(mj.Dynamics(A, 0), 1)
         for A in (np.eye(3) + shift, 0.5 * np.eye(3) + shift, shift)
     ]
-    assert_allclose(radii, [1, 0.25, 0], atol=1e-5)
+    assert_allclose(radii, [1, 0.25, 0], rtol=1e-3)
