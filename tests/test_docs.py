@@ -97,3 +97,11 @@ def test_no_controller_from_a_log_beats_the_true_optimum():
     assert names["robust"].success
     assert len(names["costs"]) > 100
     assert (names["costs"] >= 1 - 1e-6).all()
+
+
+@pytest.mark.slow
+def test_the_thesis_forward_passes_level_off_on_either_side_of_the_exact_cost():
+    names = run_notebook("thesis_mixtures")
+    robust, optimistic = (list(marks.values()) for marks in names["marks"].values())
+    assert names["drawn"].min() < optimistic[-1] < names["optimum"].cost < robust[0] < robust[-1]
+    assert robust[-1] == pytest.approx(robust[-2], rel=1e-3)
