@@ -104,4 +104,4 @@ def test_the_thesis_forward_passes_level_off_on_either_side_of_the_exact_cost():
     names = run_notebook("thesis_mixtures")
     robust, optimistic = (list(marks.values()) for marks in names["marks"].values())
     assert names["drawn"].min() < optimistic[-1] < names["optimum"].cost < robust[0] < robust[-1]
-    assert robust[-1] == pytest.approx(robust[-2], rel=1e-3)
+    assert np.isclose(robust[-1], robust[-2], rtol=1e-3)

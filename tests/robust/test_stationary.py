@@ -60,7 +60,7 @@ def solve(A, B, radius, discount=1.0, delay=0):
         ([1.3, -0.9], [1, 0.3], 0.2, 0.9, 0),
         pytest.param([1.2, 1.2], [1, 0], 0.1, 1.0, 1, marks=pytest.mark.slow),
         pytest.param([1.1, 1.1], [1, 0.2], 1.0, 1.0, 1, marks=pytest.mark.slow),
-        pytest.param([1.5, 0.3], [1, 1], 1.5, 1.0, 1, marks=pytest.mark.slow),
+        pytest.param([1.5, 0.3], [1, 1], 1.1, 1.0, 1, marks=pytest.mark.slow),
     ],
 )
 def test_it_equals_a_direct_min_max(A, B, radius, discount, delay):
