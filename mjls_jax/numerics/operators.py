@@ -72,12 +72,21 @@ def perron_root(operator: Operator, inside: Vector) -> Scalar:
     if len(inside) > _LARGEST_MATRIX:
         return _root_by_arnoldi(operator, inside)
     matrix = _matrix_of(operator, inside)
-    radius = _squared(lax.stop_gradient(matrix))[0]
+    radius = _spectral_radius(lax.stop_gradient(matrix))
     if VALUES_ONLY.value:
         return radius
     # Other eigenvalues can be as large, and their phases would enter the derivative.
     shifted = _squared(matrix + radius * jnp.eye(len(matrix), dtype=matrix.dtype))[0]
     return radius + (shifted - lax.stop_gradient(shifted))
+
+
+@jax.custom_batching.sequential_vmap  # two batched LAPACK calls at once can deadlock
+def _spectral_radius(matrix: Matrix) -> Scalar:
+    """From the eigenvalues. Squaring would lose most digits where poles are repeated."""
+    finite = jnp.isfinite(matrix).all()
+    return jnp.where(
+        finite, jnp.abs(jnp.linalg.eigvals(jnp.where(finite, matrix, 0))).max(), jnp.nan
+    )
 
 
 def _squared(matrix: Matrix) -> tuple[Scalar, Matrix]:

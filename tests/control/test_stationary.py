@@ -166,3 +166,11 @@ def test_chains_of_integrators_and_delay_lines(float32):
         for A in (np.eye(3) + shift, 0.5 * np.eye(3) + shift, shift)
     ]
     assert_allclose(radii, [1, 0.25, 0], rtol=1e-3)
+
+
+@pytest.mark.parametrize(("double", "rtol"), [(True, 1e-4), (False, 1e-2)])
+def test_a_critically_damped_loop_is_found_stable(double, rtol):
+    """A repeated pole moves by the cube root of round-off, in any method."""
+    with jax.enable_x64(double):
+        radius = mj.stability_radius(mj.Dynamics([[0, 1], [-0.9801, 1.98]], 0), 1)
+    assert_allclose(radius, 0.9801, rtol=rtol)
