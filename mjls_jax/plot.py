@@ -7,12 +7,11 @@ from typing import Any
 
 import jax
 import numpy as np
-from scipy import stats
 
 from mjls_jax.lmdp.grid import Grid
 from mjls_jax.mixtures.forecasting import forecast
 from mjls_jax.model.indices import read_index
-from mjls_jax.model.layout import Layout
+from mjls_jax.model.layout import read_array, require_shape
 from mjls_jax.model.mixture import Mixture
 from mjls_jax.model.policy import Policy
 from mjls_jax.model.problem import Problem
@@ -64,14 +63,14 @@ def _marginal(mixture: Mixture, state: int) -> tuple[np.ndarray, np.ndarray]:
     """One coordinate's density, on a grid that covers it. A point mass shows as a narrow peak."""
     require_type("mixture", mixture, Mixture)
     weights, means, covs = jax.device_get((mixture.weights, mixture.means, mixture.covs))
-    Layout((), ("K",), takes_scalar=False).check("mixture.weights", weights.shape, {})
+    require_shape("mixture.weights", weights.shape, "K")
     state, live = int(read_index("state", state, means.shape[1])), weights > 1e-4 * weights.max()
     centres, spreads = means[live, state], np.sqrt(covs[live, state, state].clip(0))
-    spreads = np.maximum(
-        spreads, np.ptp(centres) / 500 + 1e-6 * (1 + np.abs(centres).max()) * (spreads == 0)
-    )
+    narrowest = np.ptp(centres) / 500 + 1e-6 * (1 + np.abs(centres).max()) * (spreads == 0)
+    spreads = np.maximum(spreads, narrowest)
     grid = np.linspace((centres - 4 * spreads).min(), (centres + 4 * spreads).max(), 600)
-    return grid, stats.norm.pdf(grid[:, None], centres, spreads) @ weights[live] / weights.sum()
+    bells = np.exp(-0.5 * ((grid[:, None] - centres) / spreads) ** 2) / spreads
+    return grid, bells @ weights[live] / (weights.sum() * np.sqrt(2 * np.pi))
 
 
 def trajectories(
@@ -86,9 +85,8 @@ def trajectories(
     laws = jax.device_get(forecast(problem, policy, components).marginals)
     shapes, axes = [_marginal(laws[t], state) for t in range(problem.horizon + 1)], _axes(axes)
     paths = np.asarray(simulate(jax.random.key(0), problem, policy, samples).states)[..., state]
-    axes.plot(paths.T, ".-", color=_COLOURS[0], alpha=0.3, linewidth=0.5, markersize=3)[
-        0
-    ].set_label("samples")
+    lines = axes.plot(paths.T, ".-", color=_COLOURS[0], alpha=0.3, linewidth=0.5, markersize=3)
+    lines[0].set_label("samples")
     for t, (grid, density) in enumerate(shapes):
         label = None if t else "density"
         axes.fill_betweenx(
@@ -116,7 +114,7 @@ def costs(samples: Numbers, marks: Mapping[str, Numbers], axes: Axes | None = No
 
 def kl_spent(kl: Numbers, axes: Axes | None = None) -> Axes:
     """Where the adversary spends its budget: a result's `kl`, stacked by mode at each step."""
-    kl = Layout((), ("T", "Z"), takes_scalar=False).read("kl", kl, {})
+    kl = read_array("kl", kl, "T Z")
     axes, below = _axes(axes), kl.cumsum(1) - kl
     for mode, colour in zip(range(kl.shape[1]), itertools.cycle(_COLOURS)):
         axes.bar(
@@ -168,11 +166,8 @@ def costs_towards(
     chains = [interpolate_chains(problem.chain, chain, w) for w in np.linspace(0, reach, 40)]
     axes, distances = _axes(axes), [chain_kl(each, problem.chain) for each in chains]
     for policy, style in _styled(policies):
-        axes.plot(
-            distances,
-            [evaluate(problem.replace(chain=each), policy).cost for each in chains],
-            **style,
-        )
+        expected = [evaluate(problem.replace(chain=each), policy).cost for each in chains]
+        axes.plot(distances, expected, **style)
     return _labelled(axes, "KL from the nominal chain", "expected cost")
 
 
@@ -212,7 +207,7 @@ def field(
     """A number at each node: a curve over one coordinate, or a colour map over two."""
     require_type("grid", grid, Grid)
     values, points = np.asarray(values), grid.points
-    Layout((), ("S",), takes_scalar=False).check("values", values.shape, {"S": len(points)})
+    require_shape("values", values.shape, "S", S=len(points))
     if len(grid.shape) > 2:
         raise ValueError(f"grid has {len(grid.shape)} axes, but only one or two can be drawn.")
     axes = _axes(axes)

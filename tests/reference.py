@@ -23,6 +23,8 @@ def terms(problem, policy):
     for name, value in parts.items():
         axes = leading.get(name, (T, Z))
         full[name] = np.broadcast_to(np.asarray(value, float), axes + value.shape[len(axes) :])
+    for name in ("chain", "modes"):  # float32 leaves their sums a little off
+        full[name] = full[name] / full[name].sum(-1, keepdims=True)
     return SimpleNamespace(**full, discount=float(problem.discount), T=T, Z=Z)
 
 
@@ -78,6 +80,30 @@ def enumerate_paths(problem, policy, centre=None):
         mean=mean,
         cov=cov,
     )
+
+
+def riccati(problem):
+    """The optimal policy's gains and offsets, for a cost with no cross or linear terms."""
+    n, m = problem.num_states, problem.num_actions
+    nothing = SimpleNamespace(gain=np.zeros((1, 1, m, n)), offset=np.zeros((1, 1, m)))
+    nothing.cov = np.zeros((1, 1, m, m))
+    idle = Adversary(problem, nothing)
+    p, value, gains = idle.p, idle.last, []
+    for t in reversed(range(p.T)):
+        B = np.pad(p.B[t], [(0, 0), (0, 1), (0, 0)])
+        expected = p.discount * np.einsum("zy,yij->zij", p.chain[t], value)
+        K = -np.linalg.solve(p.R[t] + B.mT @ expected @ B, B.mT @ expected @ idle.F[t])
+        F = idle.F[t] + B @ K
+        value = idle.stage[t] + K.mT @ p.R[t] @ K + F.mT @ expected @ F
+        gains.insert(0, K)
+    gains = np.array(gains)
+    return SimpleNamespace(gain=gains[..., :-1], offset=gains[..., -1], cov=nothing.cov)
+
+
+def cost_under(chain, problem, policy):
+    adversary = Adversary(problem, policy)
+    chain = np.broadcast_to(np.asarray(chain, float), adversary.p.chain.shape)
+    return adversary.costs_and_gradients(chain[None] / chain.sum(-1, keepdims=True))[0][0]
 
 
 class Adversary:

@@ -1,5 +1,7 @@
 """Seeded families of problems. Tests share a few shapes, as each new one must be compiled."""
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from hypothesis import strategies
 
@@ -63,6 +65,50 @@ def family(seed, kind="plain", modes=2, states=2, actions=1, horizon=7):
         first = np.append(np.ones(modes - 1), 0) / (modes - 1)
     initial = mj.Initial(2 * rng.normal(size=states), cov, first)
     return mj.Problem(mj.Dynamics(A, B, offset, noise), chain, mj.Cost(1.0, 0.1), initial, horizon)
+
+
+def sparse_chain(rng, size):
+    """With exact zeros, rare transitions and sticky rows."""
+    chain = rng.dirichlet(np.ones(size), size) + rng.choice([0, 0, 5]) * np.eye(size)
+    factors = rng.choice([0, 1e-6, 1e-3, 1], (size, size), p=[0.2, 0.05, 0.1, 0.65])
+    factors[np.arange(size), rng.integers(size, size=size)] = 1
+    return chain * factors / (chain * factors).sum(1, keepdims=True)
+
+
+def wild(seed, modes=2, states=2, actions=1, horizon=7):
+    """A problem in odd units, with a sparse chain, and often a dead actuator or no noise.
+
+    Its numbers are exact in float32, so that both precisions get the same problem.
+    """
+    rng = np.random.default_rng(seed)
+    unit, lever = 10 ** rng.uniform(-2, 2, states), 10 ** rng.uniform(-2, 2, actions)
+    price = 10 ** rng.uniform(-6, 6)
+
+    def covariance():
+        root = unit[:, None] * rng.normal(size=(states, rng.integers(states + 1)))
+        return 10 ** rng.uniform(-3, 0) * root @ root.T
+
+    A = rng.normal(size=(modes, states, states))
+    A *= (rng.uniform(0.2, 1.4, modes) / np.abs(np.linalg.eigvals(A)).max(1))[:, None, None]
+    B = rng.normal(size=(modes, states, actions)) * (rng.uniform(size=(modes, 1, 1)) > 0.2)
+    offset, goal = rng.choice([0, 1], (2, 1, 1)) * unit * rng.normal(size=(2, modes, states))
+    Q = price * covariances(rng, modes, states) / np.outer(unit, unit)
+    R = price * 10 ** rng.uniform(-3, 1) * np.diag(lever**-2)
+    with jax.enable_x64(False):
+        problem = mj.Problem(
+            mj.Dynamics(unit[:, None] * A / unit, unit[:, None] * B / lever, offset, covariance()),
+            sparse_chain(rng, modes),
+            mj.Cost(Q, R, goal=goal),
+            mj.Initial(unit * rng.normal(size=states), covariance(), sparse_chain(rng, modes)[0]),
+            horizon,
+            discount=rng.choice([1, 1, 0.9]),
+        )
+    return in_precision(problem)
+
+
+def in_precision(tree):
+    """In JAX's present precision."""
+    return jax.tree.map(lambda leaf: jnp.asarray(np.asarray(leaf), float), tree)
 
 
 def mixture(seed, count=6, states=2):

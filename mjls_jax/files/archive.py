@@ -16,7 +16,7 @@ import numpy as np
 
 from mjls_jax.files.atomic import write_atomically
 from mjls_jax.files.keys import refuse_unknown
-from mjls_jax.lmdp.collocation import Gaussians
+from mjls_jax.lmdp.bases import Gaussians
 from mjls_jax.lmdp.grid import Grid
 from mjls_jax.lmdp.problems import Problem as Task
 from mjls_jax.lmdp.transitions import Transitions
@@ -24,8 +24,9 @@ from mjls_jax.model.layout import Part, refuse_oversize
 from mjls_jax.model.mixture import Mixture
 from mjls_jax.model.problem import Problem
 from mjls_jax.model.quadratic import Quadratic
-from mjls_jax.model.values import refuse_tracers, unchecked
+from mjls_jax.model.values import refuse_tracers
 from mjls_jax.numerics.status import Result
+from mjls_jax.numerics.trees import unchecked
 from mjls_jax.passes.forward import Moments
 
 FORMAT = 1
@@ -40,18 +41,8 @@ def _family(kind: Any) -> Iterator[type]:
 
 def _kinds() -> dict[str, type]:
     """What a file may hold, under the public names."""
-    roots = (
-        Part,
-        Problem,
-        Quadratic,
-        Mixture,
-        Moments,
-        Result,
-        *Task.__subclasses__(),
-        Transitions,
-        Gaussians,
-        Grid,
-    )
+    jump_linear = Part, Problem, Quadratic, Mixture, Moments, Result
+    roots = *jump_linear, *Task.__subclasses__(), Transitions, Gaussians, Grid
     prefixes = {"lmdp": "lmdp.", "mixtures": "mixtures."}
     kinds = [kind for root in roots for kind in _family(root)]
     return {prefixes.get(kind.__module__.split(".")[1], "") + kind.__name__: kind for kind in kinds}

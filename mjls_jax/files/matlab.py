@@ -12,6 +12,8 @@ from mjls_jax.model.layout import Layout
 from mjls_jax.model.problem import Problem
 from mjls_jax.model.values import real_array
 
+_DAMAGE = (io.matlab.MatReadError, OSError, ValueError, TypeError, IndexError, zlib.error)
+
 
 def read_matlab(path: Path) -> Problem:
     with path.open("rb") as file:
@@ -19,14 +21,7 @@ def read_matlab(path: Path) -> Problem:
             variables = io.loadmat(file)
         except NotImplementedError as error:
             raise ValueError("it is a version 7.3 file. Save it again with '-v7'.") from error
-        except (
-            io.matlab.MatReadError,
-            OSError,
-            ValueError,
-            TypeError,
-            IndexError,
-            zlib.error,
-        ) as error:
+        except _DAMAGE as error:
             raise ValueError(f"it is truncated, damaged or not a .mat file ({error}).") from error
     return problem_from(
         {name: _opened(value) for name, value in variables.items() if name[0] != "_"}, _arranged

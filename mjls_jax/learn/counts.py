@@ -8,12 +8,12 @@ from jaxtyping import Array, Float, Int
 from scipy import special
 
 from mjls_jax.model.indices import in_range, read_index
-from mjls_jax.model.layout import Layout, refuse_oversize
+from mjls_jax.model.layout import read_array, refuse_oversize
 from mjls_jax.model.options import read_positive
+from mjls_jax.model.rules import NON_NEGATIVE
 from mjls_jax.model.values import (
-    NON_NEGATIVE,
     Numbers,
-    is_traced,
+    namespace_for,
     real_array,
     refuse_tracers,
     whole_number,
@@ -35,7 +35,7 @@ def count_transitions(modes: Any, num_modes: int) -> Int[Array, "Z Z"]:
     for log in logs:
         if log.ndim not in (1, 2) or (log.ndim == 2 and log.shape[1] == 1):
             raise ValueError(f"modes has shape {log.shape}, but must hold each sequence in a row.")
-    xp: Any = jnp if is_traced(logs) else np
+    xp = namespace_for(logs)
     pairs = xp.concatenate([(log[..., :-1] * size + log[..., 1:]).ravel() for log in logs])
     if xp is np:
         return jnp.asarray(np.bincount(pairs, minlength=size**2).reshape(size, size))
@@ -59,13 +59,12 @@ def budget_from_counts(
         support: a `[Z, Z]` mask of the transitions that can happen at all; by default all.
     """
     refuse_tracers("budget_from_counts", (counts, confidence, prior, support))
-    square = Layout((), ("Z", "Z"), NON_NEGATIVE, takes_scalar=False)
-    counts = square.read("counts", counts, {}).astype(float)
+    counts = read_array("counts", counts, "Z Z", NON_NEGATIVE).astype(float)
     prior = float(read_positive("prior", prior))
     if real_array("confidence", confidence).ndim or not 0 < confidence < 1:
         raise ValueError(f"confidence is {confidence}, but must lie between 0 and 1, such as 0.95.")
     support = np.ones_like(counts) if support is None else support
-    possible = square.read("support", support, {"Z": len(counts)}) > 0
+    possible = read_array("support", support, "Z Z", NON_NEGATIVE, Z=len(counts)) > 0
     for source, target in np.argwhere(~possible & (counts > 0)):
         raise ValueError(
             f"support rules out [{source}, {target}], but counts shows that transition."

@@ -3,7 +3,6 @@
 import functools
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,11 +15,11 @@ from mjls_jax.model.indices import in_range
 from mjls_jax.model.layout import refuse_oversize
 from mjls_jax.model.options import Limits, read_limits
 from mjls_jax.model.parts import Dynamics
-from mjls_jax.model.values import is_traced, whole_number
+from mjls_jax.model.values import is_traced, namespace_for, whole_number
 from mjls_jax.numerics.kernels import matmul
-from mjls_jax.numerics.loops import take
-from mjls_jax.numerics.solver import solver
+from mjls_jax.numerics.solver import never, solver
 from mjls_jax.numerics.status import Result, Status, first_fault, overflow_in, unless
+from mjls_jax.numerics.trees import take, with_fields
 
 
 class Fit(Result):
@@ -71,9 +70,9 @@ def fit(
     size = None if num_modes is None else whole_number("num_modes", num_modes)
     log, lengths = read_log(states, actions, modes, size)
     if size is None:
-        if log.modes is None or is_traced(log):
+        if log.modes is None or log.following is None or is_traced(log):
             raise ValueError("Give num_modes, or concrete modes from which to read it.")
-        size = int(max(log.modes.max(), log.following.max())) + 1  # type: ignore[union-attr]
+        size = int(max(log.modes.max(), log.following.max())) + 1
     require_informative(log, size, shared_noise)
     least = least_steps(log.inputs.shape[1], log.outcomes.shape[1], shared_noise)
     counts = whole_number("restarts", restarts), whole_number("max_steps", max_steps)
@@ -86,9 +85,8 @@ def fit(
     if modes is not None:
         result = _fit_recorded(log, settings=settings)
     else:
-        result = _fit_hidden(
-            log, jax.random.key(0) if key is None else key, read_limits(tol, 0), settings=settings
-        )
+        key = jax.random.key(0) if key is None else key
+        result = _fit_hidden(log, key, read_limits(tol, max_steps), settings=settings)
     if not is_traced(result.status) and int(result.status) == Status.DEGENERATE:
         raise ValueError(
             f"The data do not support {size} modes: from every start, some mode kept fewer than "
@@ -96,11 +94,9 @@ def fit(
         )
     if not is_several(states):
         return result
-    xp: Any = jnp if is_traced(result.status) else np
+    xp = namespace_for(result.status)
     parts = xp.split(xp.asarray(result.mode_probabilities), np.cumsum(lengths)[:-1])
-    return eqx.tree_at(
-        lambda result: result.mode_probabilities, result, list(map(jnp.asarray, parts))
-    )
+    return with_fields(result, mode_probabilities=list(map(jnp.asarray, parts)))
 
 
 def _validity(log: Log) -> Array:
@@ -120,34 +116,29 @@ def _fit_recorded(log: Log, settings: hidden.Settings) -> Fit:
     counts, firsts = matmul(weights, one_hot(log.following)), jnp.sum(weights * log.first[None], -1)
     chain = jnp.where(counts.sum(-1, keepdims=True) > 0, counts, 1)
     chain /= chain.sum(-1, keepdims=True)
-    likelihood = jnp.sum(weights * design.log_densities(model)) + jnp.sum(
-        counts * jnp.log(jnp.where(counts > 0, chain, 1))
-    )
-    status = first_fault(
-        _validity(log),
-        unless(
-            in_range(log.modes, settings.modes) & (log.following < settings.modes),
-            Status.INVALID_MODES,
-        ),
-        unless(
-            (weights.sum(-1).min() >= settings.least) & jnp.isfinite(likelihood), Status.DEGENERATE
-        ),
-    )
+    likelihood = jnp.sum(weights * design.log_densities(model))
+    likelihood += jnp.sum(counts * jnp.log(jnp.where(counts > 0, chain, 1)))
+    known = in_range(log.modes, settings.modes) & (log.following < settings.modes)
+    informative = (weights.sum(-1).min() >= settings.least) & jnp.isfinite(likelihood)
     return Fit(
-        status,
-        jnp.int32(1),
-        design.dynamics(model),
-        chain,
-        counts,
-        firsts / firsts.sum(),
-        weights.T,
-        likelihood,
-        likelihood[None],
+        status=first_fault(
+            _validity(log),
+            unless(known, Status.INVALID_MODES),
+            unless(informative, Status.DEGENERATE),
+        ),
+        steps=jnp.int32(1),
+        dynamics=design.dynamics(model),
+        chain=chain,
+        counts=counts,
+        first_modes=firsts / firsts.sum(),
+        mode_probabilities=weights.T,
+        log_likelihood=likelihood,
+        history=likelihood[None],
     )
 
 
 # EM ends at a tolerance, far from the round-off that an implicit derivative needs.
-@solver("settings", differentiable=lambda result: result.steps < 0)
+@solver("settings", differentiable=never)
 def _fit_hidden(log: Log, key: PRNGKeyArray, limits: Limits, settings: hidden.Settings) -> Fit:
     design = Design.of(jax.lax.stop_gradient(log))
     tol = limits.tolerance(log.inputs, double=1e-7, single=1e-6)
@@ -160,15 +151,14 @@ def _fit_hidden(log: Log, key: PRNGKeyArray, limits: Limits, settings: hidden.Se
         unless(found.sound, Status.DEGENERATE),
         unless(found.converged, Status.MAX_STEPS),
     )
-    counts, probabilities = seen.counts[order][:, order], seen.modes[order].T
     return Fit(
-        status,
-        found.steps,
-        design.dynamics(regression),
-        chain[:, order],
-        counts,
-        first,
-        probabilities,
-        found.history[-1],
-        found.history,
+        status=status,
+        steps=found.steps,
+        dynamics=design.dynamics(regression),
+        chain=chain[:, order],
+        counts=seen.counts[order][:, order],
+        first_modes=first,
+        mode_probabilities=seen.modes[order].T,
+        log_likelihood=found.history[-1],
+        history=found.history,
     )

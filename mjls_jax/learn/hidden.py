@@ -9,9 +9,10 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from mjls_jax.learn.regression import Design, Regression
 from mjls_jax.numerics import kernels
+from mjls_jax.numerics.batches import abreast_under_vmap
 from mjls_jax.numerics.kernels import Scalar, matvec, solve_general
 from mjls_jax.numerics.lanes import in_lanes
-from mjls_jax.numerics.loops import abreast_under_vmap, select, take
+from mjls_jax.numerics.trees import select, take
 
 _LARGEST_IN_LANES = 2**13  # regressors, beyond which BLAS is faster
 _FIRST_STEPS = 12  # before any start is given up

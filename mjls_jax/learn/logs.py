@@ -2,13 +2,12 @@
 
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from mjls_jax.model.indices import read_index
-from mjls_jax.model.layout import Layout
-from mjls_jax.model.values import is_traced, real_array
+from mjls_jax.model.layout import Layout, read_array
+from mjls_jax.model.values import is_traced, namespace_for, real_array
 
 
 class Log(NamedTuple):
@@ -39,7 +38,7 @@ def read_log(states: Any, actions: Any, modes: Any, num_modes: int | None) -> tu
         _read_one([x if x is None else x[i] for x in given.values()], f"[{i}]", sizes, num_modes)
         for i in range(len(states) if several else 0)
     ] or [_read_one(list(given.values()), "", sizes, num_modes)]
-    xp: Any = jnp if is_traced(rows) else np
+    xp = namespace_for(rows)
     columns: Any = (
         None if column[0] is None else xp.concatenate(column) for column in zip(*rows, strict=True)
     )
@@ -50,7 +49,7 @@ def _read_one(parts: list, index: str, sizes: dict[str, int], num_modes: int | N
     def table(name: str, value: Any, axis: str) -> Any:
         array = real_array(name + index, value)
         array = array[:, None] if array.ndim == 1 else array
-        array = Layout((), ("steps", axis), takes_scalar=False).read(name + index, array, sizes)
+        array = read_array(name + index, array, f"steps {axis}", **sizes)
         sizes[axis] = array.shape[1]
         return array
 
@@ -61,7 +60,7 @@ def _read_one(parts: list, index: str, sizes: dict[str, int], num_modes: int | N
             )
         return array[:steps]
 
-    xp: Any = jnp if is_traced(parts) else np
+    xp = namespace_for(parts)
     states, actions, modes = table("states", parts[0], "n"), *parts[1:]
     steps, inputs, following = len(states) - 1, states[:-1], None
     if steps == 0:

@@ -35,9 +35,8 @@ class Design(NamedTuple):
         for ridge in (4 * len(inputs) * kernels.epsilon_of(inputs), 0):
             whitened = matmul(white, inputs)
             gram = matmul(whitened, whitened.T) / len(log.first)
-            white = matmul(
-                kernels.whitener(kernels.add_diagonal(gram, ridge * jnp.diagonal(gram))), white
-            )
+            gram = kernels.add_diagonal(gram, ridge * jnp.diagonal(gram))
+            white = matmul(kernels.whitener(gram), white)
         white = lax.stop_gradient(white)
         regressors = jnp.concatenate([matmul(white, inputs), jnp.ones_like(inputs[:1])])
         return cls(regressors, outcomes, white, centres)
@@ -67,21 +66,15 @@ class Design(NamedTuple):
         """Round-off counts as noise, so a state without any has a large but finite density."""
         eps = kernels.epsilon_of(model.noise)
         sizes = jnp.mean(self.outcomes**2, -1) + self.centres[1] ** 2
-        floor = (
-            8 * eps * kernels.diagonal(model.noise)
-            + (16 * eps) ** 2 * sizes[None]
-            + kernels.tiny_of(sizes)
-        )
+        least = (16 * eps) ** 2 * sizes + kernels.tiny_of(sizes)
+        floor = 8 * eps * kernels.diagonal(model.noise) + least[None]
         white = kernels.whitener(kernels.add_diagonal(model.noise, lax.stop_gradient(floor)))
-        peak = log_density(white, jnp.zeros_like(floor))
-        return (
-            peak[:, None] - jnp.sum(matmul(white, self.errors(model.coefficients)) ** 2, axis=1) / 2
-        )
+        distances = jnp.sum(matmul(white, self.errors(model.coefficients)) ** 2, axis=1)
+        return log_density(white, jnp.zeros_like(floor))[:, None] - distances / 2
 
     def dynamics(self, model: Regression) -> Dynamics:
         slopes, states = matmul(model.coefficients[..., :-1], self.white), len(self.outcomes)
-        offset = (
-            model.coefficients[..., -1] + self.centres[1][None] - matvec(slopes, self.centres[0])
-        )
+        at_centre = model.coefficients[..., -1] + self.centres[1][None]
+        offset = at_centre - matvec(slopes, self.centres[0])
         B = slopes[..., states:] if slopes.shape[-1] > states else jnp.zeros_like(slopes[..., :1])
         return Dynamics(slopes[..., :states], B, offset, model.noise)

@@ -1,6 +1,7 @@
 """Linearly solvable control and games (Dvijotham & Todorov 2012)."""
 
-from mjls_jax.lmdp.collocation import Collocation, Gaussians, collocate
+from mjls_jax.lmdp.bases import Gaussians
+from mjls_jax.lmdp.collocation import Collocation, collocate
 from mjls_jax.lmdp.composition import Composition, compose
 from mjls_jax.lmdp.diffusion import Diffusion
 from mjls_jax.lmdp.divergence import renyi_divergence
@@ -16,8 +17,9 @@ from mjls_jax.lmdp.sampling import PathIntegral, path_integral, rollout
 from mjls_jax.lmdp.solution import Solution
 from mjls_jax.lmdp.solving import solve, stationary_law
 from mjls_jax.lmdp.sparse import solve_sparse
-from mjls_jax.lmdp.trajectory import Trajectory, most_likely_path, most_likely_trajectory
+from mjls_jax.lmdp.trajectory import Trajectory, most_likely_trajectory
 from mjls_jax.lmdp.transitions import Transitions
+from mjls_jax.lmdp.tube import most_likely_path
 
 __all__ = [
     "AverageCost",

@@ -77,16 +77,17 @@ def exit_equations(
     doomed = hops_to((hops < 0) & (problem.kappa <= 0), ~problem.terminal) >= 0
     free = (hops > 0) & ~doomed
     cost, fixed = jnp.where(free, problem.cost, 0), jnp.where(exits, problem.final_cost, jnp.inf)
-    return Equations(
-        problem.law, cost, problem.kappa, free, fixed, free, jnp.zeros_like(problem.risk)
-    ), hops
+    pin = jnp.zeros_like(problem.risk)
+    return Equations(problem.law, cost, problem.kappa, free, fixed, free, pin), hops
 
 
 def average_equations(problem: AverageCost, closed: Mask) -> Equations:
-    cost, pin = problem.cost, jnp.ones_like(problem.risk)
-    return Equations(
-        problem.law, cost, problem.kappa, jnp.ones_like(closed), jnp.zeros_like(cost), ~closed, pin
+    free, fixed, pin = (
+        jnp.ones_like(closed),
+        jnp.zeros_like(problem.cost),
+        jnp.ones_like(problem.risk),
     )
+    return Equations(problem.law, problem.cost, problem.kappa, free, fixed, ~closed, pin)
 
 
 def headed_for_exit(equations: Equations, hops: Int[Array, " S"]) -> States:

@@ -4,68 +4,25 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
-import optax
 from jax import lax
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Float
 
+from mjls_jax.lmdp.bases import Gaussians, read_points
 from mjls_jax.lmdp.diffusion import Diffusion, one_number
 from mjls_jax.lmdp.problems import read_mask, read_risk
-from mjls_jax.model.layout import Layout, refuse_oversize
+from mjls_jax.model.layout import refuse_oversize
 from mjls_jax.model.options import read_function, read_optimiser, read_positive
-from mjls_jax.model.values import (
-    POSITIVE_FINITE,
-    Numbers,
-    is_traced,
-    real_array,
-    require_type,
-    whole_number,
-)
+from mjls_jax.model.values import Numbers, is_traced, require_type, whole_number
 from mjls_jax.numerics import kernels
 from mjls_jax.numerics.implicit import implicit_root
 from mjls_jax.numerics.kernels import Scalar, matmul, matvec
-from mjls_jax.numerics.minimise import descend
+from mjls_jax.numerics.minimise import ADAM, descend
 from mjls_jax.numerics.operators import invert_densely
 from mjls_jax.numerics.solver import blank_failure
 from mjls_jax.numerics.status import Result, Status, first_fault, overflow_in, unless
-
-_ADAM = optax.adam(0.01)
-
-
-def read_points(name: str, points: Numbers, **sizes: int) -> Float[Array, "K n"]:
-    """With one coordinate, a number for each point will do."""
-    points = real_array(name, points)
-    points = points[:, None] if points.ndim == 1 else points
-    return jnp.asarray(Layout((), ("K", "n"), takes_scalar=False).read(name, points, sizes))
-
-
-class Gaussians(eqx.Module):
-    """Bumps of height 1: `centres` is `[K, n]`, and `widths` a number, `[n]` or `[K, n]`.
-
-    Called on a state, it gives each bump's value there.
-    """
-
-    centres: Float[Array, "K n"]
-    log_widths: Float[Array, "K n"]
-
-    def __init__(self, centres: Numbers, widths: Numbers) -> None:
-        self.centres = read_points("centres", centres)
-        layout = Layout(("K",), ("n",), POSITIVE_FINITE)
-        widths = layout.read("widths", widths, dict(zip("Kn", self.centres.shape, strict=True)))
-        self.log_widths = jnp.broadcast_to(jnp.log(widths), self.centres.shape)
-
-    def __call__(self, state: Float[Array, " n"]) -> Float[Array, " K"]:
-        gaps = (jnp.atleast_1d(state)[None] - self.centres) * jnp.exp(-self.log_widths)
-        return jnp.exp(-jnp.sum(gaps**2, axis=-1) / 2)
-
-    def expected(self, mean: Float[Array, " n"], cov: Float[Array, "n n"]) -> Float[Array, " K"]:
-        """Each bump's mean over a Gaussian state."""
-        white = kernels.whitener(kernels.add_diagonal(cov[None], jnp.exp(2 * self.log_widths)))
-        terms = jnp.log(kernels.diagonal(white)) + self.log_widths
-        return jnp.exp(jnp.sum(terms - matvec(white, mean[None] - self.centres) ** 2 / 2, axis=-1))
 
 
 class Collocation(Result):
@@ -85,9 +42,8 @@ class Collocation(Result):
 
     def value(self, state: Numbers) -> Float[Array, "*T"]:
         """The cost to go from one state; NaN where the fitted z is not positive."""
-        z = matvec(jnp.atleast_2d(self.weights), self.bases(jnp.asarray(state))).reshape(
-            self.log_scale.shape
-        )
+        z = matvec(jnp.atleast_2d(self.weights), self.bases(jnp.asarray(state)))
+        z = z.reshape(self.log_scale.shape)
         return -(jnp.log(jnp.where(z > 0, z, jnp.nan)) + self.log_scale) / (1 - self.risk)
 
 
@@ -109,7 +65,7 @@ def collocate(
     terminal: Numbers | None = None,
     horizon: int | None = None,
     iterations: int = 0,
-    optimiser: Any = _ADAM,
+    optimiser: Any = ADAM,
 ) -> Collocation:
     """Solve the linear Bellman equation of Euler steps, projected on the bases at `states`.
 
@@ -140,12 +96,10 @@ def collocate(
     refuse_oversize(8 * len(states) * bases.centres.size * states.shape[1], "This collocation")
     ending = final_cost and read_function("final_cost", final_cost)
     terminal = None if terminal is None else read_mask("terminal", terminal, len(states))
-    sizes = (
-        (None if horizon is None else whole_number("horizon", horizon)),
-        whole_number("iterations", iterations, 0),
-    )
+    horizon = None if horizon is None else whole_number("horizon", horizon)
+    iterations = whole_number("iterations", iterations, least=0)
     inputs = diffusion, bases, states, read_positive("step", step), risk, ending, terminal
-    return _collocate(*inputs, *sizes, read_optimiser("optimiser", optimiser))
+    return _collocate(*inputs, horizon, iterations, read_optimiser("optimiser", optimiser))
 
 
 @functools.partial(jax.jit, static_argnums=(7, 8, 9))
@@ -163,22 +117,15 @@ def _collocate(
 ) -> Collocation:
     drifts, B, costs = jax.vmap(diffusion.terms)(states)
     covs, kappa = step * diffusion.noise**2 * matmul(B, B.mT), 1 - risk
-    finals = jax.vmap(functools.partial(one_number, "final_cost", final_cost or (lambda _: 0)))(
-        states
-    )
+    ending = functools.partial(one_number, "final_cost", final_cost or (lambda _: 0))
+    log_final, decay = -kappa * jax.vmap(ending)(states), jnp.exp(-kappa * step * costs)
 
     def fit(bases: Gaussians) -> _Fit:
         F = jax.vmap(bases)(states)
-        H = jnp.exp(-kappa * step * costs)[:, None] * jax.vmap(bases.expected)(
-            states + step * drifts, covs
-        )
+        H = decay[:, None] * jax.vmap(bases.expected)(states + step * drifts, covs)
         if horizon is not None:
-            return _finite_horizon(F, H, -kappa * finals, horizon)
-        return (
-            _average_cost(F, H)
-            if terminal is None
-            else _first_exit(F, H, -kappa * finals, terminal)
-        )
+            return _finite_horizon(F, H, log_final, horizon)
+        return _average_cost(F, H) if terminal is None else _first_exit(F, H, log_final, terminal)
 
     history = jnp.zeros(0, states.dtype)
     if iterations:
@@ -193,15 +140,15 @@ def _collocate(
         unless(matmul(jnp.atleast_2d(weights), jax.vmap(bases)(states).T) > 0, Status.NOT_POSITIVE),
     )
     result = Collocation(
-        status,
-        jnp.int32(iterations),
-        bases,
-        weights,
-        log_scale,
-        risk,
-        average,
-        error,
-        jnp.exp(history),
+        status=status,
+        steps=jnp.int32(iterations),
+        bases=bases,
+        weights=weights,
+        log_scale=log_scale,
+        risk=risk,
+        average_cost=average,
+        residual=error,
+        history=jnp.exp(history),
     )
     return blank_failure(result)
 
@@ -209,9 +156,8 @@ def _collocate(
 def _least_squares(matrix: Float[Array, "N K"]) -> Float[Array, "K N"]:
     """The left inverse. A ridge at round-off keeps it finite where bases coincide."""
     ridge = kernels.epsilon_of(matrix) * jnp.linalg.norm(lax.stop_gradient(matrix))
-    Q, R = jnp.linalg.qr(
-        jnp.concatenate([matrix, ridge * jnp.eye(matrix.shape[1], dtype=matrix.dtype)])
-    )
+    identity = jnp.eye(matrix.shape[1], dtype=matrix.dtype)
+    Q, R = jnp.linalg.qr(jnp.concatenate([matrix, ridge * identity]))
     return solve_triangular(R, Q[: len(matrix)].T)
 
 
@@ -226,9 +172,8 @@ def _first_exit(F: Array, H: Array, log_final: Array, terminal: Array) -> _Fit:
     # is small at each step but adds up over a path.
     inverse = _least_squares(F)
     weights = kernels.solve_general(matmul(inverse, matrix), matmul(inverse, wanted[:, None]))[:, 0]
-    return _Fit(
-        weights, log_final.max(), _relative(matvec(matrix, weights) - wanted, matvec(F, weights))
-    )
+    error = _relative(matvec(matrix, weights) - wanted, matvec(F, weights))
+    return _Fit(weights, log_final.max(), error)
 
 
 def _finite_horizon(F: Array, H: Array, log_final: Array, horizon: int) -> _Fit:
@@ -251,16 +196,14 @@ def _average_cost(F: Array, H: Array) -> _Fit:
     M, mean = matmul(_least_squares(F), H), F.mean(0)
     values, vectors = jnp.linalg.eig(lax.stop_gradient(M))
     z = matmul(lax.stop_gradient(F), vectors.real)
-    purity = jnp.where(
-        (values.imag == 0) & (values.real > 0), jnp.abs(z.sum(0)) / jnp.abs(z).sum(0), 0
-    )
+    positive = (values.imag == 0) & (values.real > 0)
+    purity = jnp.where(positive, jnp.abs(z.sum(0)) / jnp.abs(z).sum(0), 0)
     chosen = jnp.argmax(jnp.where(purity >= 0.95 * purity.max(), values.real, -jnp.inf))
     root = jnp.append(vectors.real[:, chosen] / z[:, chosen].mean(), values.real[chosen])
 
     def residual(root: Array) -> Array:
-        return jnp.append(
-            matvec(M, root[:-1]) - root[-1] * root[:-1], jnp.sum(mean * root[:-1]) - 1
-        )
+        weights, value = root[:-1], root[-1]
+        return jnp.append(matvec(M, weights) - value * weights, jnp.sum(mean * weights) - 1)
 
     root = implicit_root(residual, root, inverse=jax.tree_util.Partial(invert_densely))
     weights, z = root[:-1], root[-1] * matvec(F, root[:-1])

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
@@ -10,7 +9,7 @@ from jaxtyping import Array, Float
 from mjls_jax.lmdp.problems import FiniteHorizon, FirstExit, require_problem
 from mjls_jax.lmdp.solution import Solution
 from mjls_jax.lmdp.transitions import Transitions
-from mjls_jax.model.layout import Layout
+from mjls_jax.model.layout import read_array
 from mjls_jax.model.problem import stack
 from mjls_jax.model.values import (
     Numbers,
@@ -18,9 +17,9 @@ from mjls_jax.model.values import (
 )
 from mjls_jax.numerics import kernels
 from mjls_jax.numerics.kernels import Scalar
-from mjls_jax.numerics.loops import take
 from mjls_jax.numerics.solver import solver
 from mjls_jax.numerics.status import Status, unless
+from mjls_jax.numerics.trees import take, with_fields
 
 
 class Composition(Solution):
@@ -44,20 +43,17 @@ def compose(solutions: Sequence[Solution] | Solution, weights: Numbers) -> Compo
     require_problem(batch.problem, FiniteHorizon, FirstExit)
     if jnp.ndim(batch.status) != 1:
         raise ValueError("solutions must be a list of solutions, or one batch of them.")
-    return _compose(
-        batch,
-        Layout((), ("K",), takes_scalar=False).read("weights", weights, {"K": len(batch.status)}),
-    )
+    return _compose(batch, read_array("weights", weights, "K", K=len(batch.status)))
 
 
 @solver()
 def _compose(batch: Solution, weights: Array) -> Composition:
-    shared = eqx.tree_at(lambda problem: problem.final_cost, batch.problem, batch.problem.risk * 0)
+    shared = with_fields(batch.problem, final_cost=None)
     alike = jnp.stack([(leaf == leaf[:1]).all() for leaf in jax.tree.leaves(shared)]).all()
     problem = take(batch.problem, 0)
     value, shares = blend(weights, jnp.moveaxis(batch.value, 0, -1), problem.kappa)
     final = value[-1] if isinstance(problem, FiniteHorizon) else jnp.where(problem.ended, value, 0)
-    problem = eqx.tree_at(lambda problem: problem.final_cost, problem, final)
+    problem = with_fields(problem, final_cost=final)
     status = unless(
         alike & batch.success.all() & (value > -jnp.inf).all(), Status.INVALID_COMPOSITION
     )
@@ -70,14 +66,9 @@ def blend(weights: Array, values: Float[Array, "... K"], kappa: Scalar) -> tuple
     rows = values.reshape(-1, len(weights))
     # One more term, of desirability 0, makes any weights sum to 1.
     rest = jnp.where(weights.sum() > 0, 0, 1 - weights.sum())
-    law = Transitions.dense(
-        jnp.broadcast_to(jnp.append(weights / total, rest), (len(rows), len(weights) + 1))
-    )
-    value, shares = law.soft_mean(jnp.pad(rows, ((0, 0), (0, 1)), constant_values=jnp.inf), kappa)
-    normalised = jnp.abs(total - 1) <= 64 * kernels.epsilon_of(total)
-    value -= jnp.where(
-        kappa == 0,
-        jnp.where(normalised, 0, jnp.nan),
-        jnp.log(total) / jnp.where(kappa == 0, 1, kappa),
-    )
+    chances = jnp.broadcast_to(jnp.append(weights / total, rest), (len(rows), len(weights) + 1))
+    padded = jnp.pad(rows, ((0, 0), (0, 1)), constant_values=jnp.inf)
+    value, shares = Transitions.dense(chances).soft_mean(padded, kappa)
+    at_risk_one = jnp.where(jnp.abs(total - 1) <= 64 * kernels.epsilon_of(total), 0, jnp.nan)
+    value -= jnp.where(kappa == 0, at_risk_one, jnp.log(total) / jnp.where(kappa == 0, 1, kappa))
     return value.reshape(values.shape[:-1]), shares.probabilities[:, :-1].reshape(values.shape)

@@ -8,11 +8,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from mjls_jax.model.layout import Layout
+from mjls_jax.model.layout import Layout, require_shape
 from mjls_jax.model.options import Function, read_function, read_positive
 from mjls_jax.model.values import Numbers
 
 State = Float[Array, " n"]
+
+_POINT = Layout((), ("n",))
+_CONSTANT_B = Layout((), ("n", "m"))
 
 
 class Diffusion(eqx.Module):
@@ -32,7 +35,7 @@ class Diffusion(eqx.Module):
         self, drift: Callable, B: Numbers | Callable, noise: Numbers, cost: Callable
     ) -> None:
         if not callable(B):
-            B = functools.partial(_constant, jnp.asarray(Layout((), ("n", "m")).read("B", B, {})))
+            B = functools.partial(_constant, jnp.asarray(_CONSTANT_B.read("B", B, {})))
         self.drift, self.B, self.cost = map(read_function, ("drift", "B", "cost"), (drift, B, cost))
         self.noise = jnp.asarray(read_positive("noise", noise))
 
@@ -44,13 +47,10 @@ class Diffusion(eqx.Module):
         """The drift, B and the cost rate at a state."""
         drift, B = jnp.atleast_1d(self.drift(state)), jnp.asarray(self.B(state))
         B = B * jnp.eye(len(state)) if B.ndim == 0 else B
-        Layout((), ("n",)).check("drift(state)", drift.shape, {"n": len(state)})
-        Layout((), ("n", "m")).check("B", B.shape, {"n": len(state)})
-        return (
-            drift.astype(state.dtype),
-            B.astype(state.dtype),
-            one_number("cost", self.cost, state),
-        )
+        require_shape("drift(state)", drift.shape, "n", n=len(state))
+        require_shape("B", B.shape, "n m", n=len(state))
+        rate = one_number("cost", self.cost, state)
+        return drift.astype(state.dtype), B.astype(state.dtype), rate
 
 
 def _constant(value: Array, _: State) -> Array:
@@ -65,4 +65,4 @@ def one_number(name: str, function: Callable, state: State) -> Float[Array, ""]:
 
 
 def read_point(name: str, state: Numbers) -> State:
-    return jnp.atleast_1d(Layout((), ("n",)).read(name, state, {}))
+    return jnp.atleast_1d(_POINT.read(name, state, {}))

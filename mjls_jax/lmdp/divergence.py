@@ -5,8 +5,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from mjls_jax.lmdp.transitions import Transitions
-from mjls_jax.model.layout import Layout
-from mjls_jax.model.values import BOUNDED_BELOW, PROBABILITIES, Numbers, checked, real_array
+from mjls_jax.model.layout import read_array
+from mjls_jax.model.rules import BOUNDED_BELOW, PROBABILITIES, checked
+from mjls_jax.model.values import Numbers, real_array
 from mjls_jax.numerics.entropy import log_or_minus_infinity
 
 
@@ -20,7 +21,7 @@ def renyi_divergence(p: Numbers, q: Numbers, order: Numbers) -> Float[Array, "..
         raise ValueError(
             f"p has shape {p.shape} and q has {q.shape}, but their last axes must agree."
         )
-    return _divergence(p, q, Layout((), (), BOUNDED_BELOW).read("order", order, {}))
+    return _divergence(p, q, read_array("order", order, "", BOUNDED_BELOW))
 
 
 @jax.jit

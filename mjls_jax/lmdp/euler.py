@@ -17,8 +17,8 @@ from mjls_jax.model.options import read_function, read_positive
 from mjls_jax.model.values import Numbers, require_type, whole_number
 from mjls_jax.numerics.implicit import smooth_only_if
 from mjls_jax.numerics.kernels import Scalar, matvec
-from mjls_jax.numerics.loops import select
 from mjls_jax.numerics.solver import blank_failure
+from mjls_jax.numerics.trees import select
 
 
 class _Path(NamedTuple):

@@ -6,11 +6,10 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import optax
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from mjls_jax.lmdp.collocation import read_points
+from mjls_jax.lmdp.bases import read_points
 from mjls_jax.lmdp.graph import spread
 from mjls_jax.lmdp.learning import read_pairs
 from mjls_jax.lmdp.policy_gradient import read_features
@@ -21,11 +20,12 @@ from mjls_jax.model.options import Limits, read_limits, read_number, read_optimi
 from mjls_jax.model.values import Numbers, is_traced, whole_number
 from mjls_jax.numerics import kernels
 from mjls_jax.numerics.kernels import Scalar, matmul, matvec
-from mjls_jax.numerics.minimise import descend, minimise
+from mjls_jax.numerics.minimise import ADAM, descend, minimise
 from mjls_jax.numerics.solver import solver
 from mjls_jax.numerics.status import Result, Status, first_fault, unless
+from mjls_jax.numerics.trees import with_fields
 
-_ADAM = optax.adam(0.01)
+_MAX_STEPS = 5000
 
 
 class Inference(Result):
@@ -72,7 +72,7 @@ def infer_cost(
     *,
     ridge: Numbers = 1e-3,
     tol: float | None = None,
-    max_steps: int = 5000,
+    max_steps: int = _MAX_STEPS,
 ) -> Inference:
     """Fit the value by maximum likelihood, which is convex, and read the cost off it.
 
@@ -104,7 +104,7 @@ def learn_cost(
     risk: Numbers = 0,
     terminal: Numbers | None = None,
     *,
-    optimiser: Any = _ADAM,
+    optimiser: Any = ADAM,
     ridge: Numbers = 1e-3,
 ) -> Inference:
     """As `infer_cost`, with features that are learnt too, which is not convex.
@@ -115,21 +115,16 @@ def learn_cost(
     """
     inputs = _read(passive, states, next_states, risk, terminal)
     points, ridge = read_points("points", points, K=inputs[0].size), read_number("ridge", ridge)
-    first = infer_cost(
-        passive, states, next_states, jax.vmap(model)(points), risk, terminal, ridge=ridge
-    )
-    start = model, first.parameters * inputs[2]
-    model = _learn(
-        *inputs,
-        start,
-        points,
-        read_optimiser("optimiser", optimiser),
-        whole_number("iterations", iterations),
-    )
-    found = infer_cost(
-        passive, states, next_states, jax.vmap(model)(points), risk, terminal, ridge=ridge
-    )
-    return eqx.tree_at(lambda result: result.model, found, model, is_leaf=lambda x: x is None)
+    optimiser = read_optimiser("optimiser", optimiser)
+    iterations, (law, pairs, kappa, ended) = whole_number("iterations", iterations), inputs
+
+    def inferred(model: Callable) -> Inference:
+        features = read_features(jax.vmap(model)(points), law.size)
+        return _infer(*inputs, features, ridge, read_limits(None, _MAX_STEPS))
+
+    start = model, kappa * inferred(model).parameters
+    model = _learn(law, pairs, ended, start, points, optimiser, iterations)
+    return with_fields(inferred(model), model=model)
 
 
 def _read(
@@ -154,12 +149,9 @@ def _tally(law: Transitions, pairs: tuple[Array, Array], ended: Array) -> _Data:
         places, probabilities = law.row(pair[0])
         return jnp.sum(jnp.where(places == pair[1], probabilities, 0))
 
-    chances = jnp.where(
-        counted > 0, lax.map(chance, (sources, targets), batch_size=max(2**16 // law.width, 1)), 1
-    )
-    possible = (
-        (chances > 0).all() & in_range(jnp.stack(pairs), law.size).all() & (counted.sum() > 0)
-    )
+    chances = lax.map(chance, (sources, targets), batch_size=max(2**16 // law.width, 1))
+    chances = jnp.where(counted > 0, chances, 1)
+    possible = (chances > 0).all() & in_range(jnp.stack(pairs), law.size).all() & counted.any()
     departures, arrivals = (jnp.bincount(x, counted, length=law.size) for x in (sources, targets))
     status = first_fault(status, unless(possible, Status.INVALID_DATA))
     return _Data(law, departures, arrivals, jnp.log(chances).sum(), status)
@@ -169,7 +161,6 @@ def _tally(law: Transitions, pairs: tuple[Array, Array], ended: Array) -> _Data:
 def _learn(
     law: Transitions,
     pairs: tuple,
-    _: Scalar,
     ended: Array,
     start: tuple,
     points: Array,
@@ -222,11 +213,8 @@ def _infer(
     def linked(known: Array) -> Array:
         return entered & law.leads_from((data.departures > 0) & law.leads_into(known))
 
-    known = (
-        entered
-        if features is not None
-        else spread(linked, jnp.arange(law.size) == data.arrivals.argmax()) >= 0
-    )
+    busiest = jnp.arange(law.size) == data.arrivals.argmax()
+    known = spread(linked, busiest) >= 0 if features is None else entered
     status = first_fault(
         data.status,
         unless(jnp.isfinite(kappa) & (kappa != 0) & (ridge >= 0), Status.INVALID_TASK),

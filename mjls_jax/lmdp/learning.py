@@ -16,9 +16,10 @@ from mjls_jax.lmdp.sampling import draw
 from mjls_jax.lmdp.transitions import States, Transitions, soft_mean
 from mjls_jax.model.indices import in_range, read_index
 from mjls_jax.model.options import read_count
-from mjls_jax.model.values import FINITE, Numbers, real_array
+from mjls_jax.model.rules import FINITE
+from mjls_jax.model.values import Numbers, real_array
 from mjls_jax.numerics.kernels import Scalar
-from mjls_jax.numerics.solver import solver
+from mjls_jax.numerics.solver import never, solver
 from mjls_jax.numerics.status import Result, Status, first_fault, overflow_in, unless
 
 _PATIENCE = 10  # visits after which a state's learning rate has halved
@@ -78,7 +79,7 @@ def _unlearnt(terminal: Array, final_cost: States) -> tuple[States, Array]:
     return jnp.where(terminal, final_cost, 0), jnp.zeros(len(terminal), jnp.int32)
 
 
-@solver("greedy", differentiable=lambda result: result.steps < 0)
+@solver("greedy", differentiable=never)
 def _z_learning(key: Array, problem: FirstExit, steps: Array, greedy: bool) -> Learnt:
     problem, status = problem.admitted()
     law = problem.law

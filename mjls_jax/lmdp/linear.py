@@ -1,5 +1,6 @@
 """The linear equations of policy evaluation, which also give derivatives and stationary laws."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -37,13 +38,9 @@ class Evaluation(NamedTuple):
         self, rhs: States, transpose: bool = False, power: float = 0.9
     ) -> tuple[States, Array]:
         """The solution, and whether it was found. An iterative one aims at eps to this power."""
-        return run_search(
-            lambda: (
-                self._solve_dense(rhs, transpose)
-                if self.law.targets is None
-                else self._iterate(rhs, transpose, power)
-            )
-        )
+        if self.law.targets is None:
+            return run_search(lambda: self._solve_dense(rhs, transpose))
+        return run_search(lambda: self._iterate(rhs, transpose, power))
 
     def exactly(self, _: Any, rhs: States, transpose: bool) -> States:
         """The solution, or NaN."""
@@ -63,8 +60,10 @@ class Evaluation(NamedTuple):
         eps, size = epsilon_of(rhs), jnp.abs(rhs).max()
         rhs = jnp.where(size > 0, rhs / size, 0)
 
+        times = functools.partial(self.times, transpose=transpose)
+
         def residual(x: States) -> States:
-            return rhs - self.times(x, transpose)
+            return rhs - times(x)
 
         def error(x: States) -> Scalar:
             return jnp.abs(residual(x)).max()
@@ -72,7 +71,6 @@ class Evaluation(NamedTuple):
         def play_round(state: tuple[States, Array, Array]) -> tuple[States, Array, Array]:
             x, before, count = state
             length = jnp.minimum(_FIRST_ROUND << jnp.minimum(count, 16), _LONGEST_ROUND)
-            times = lambda x: self.times(x, transpose)  # noqa: E731
             trial = x + bicgstab(times, residual(x), tol=eps**0.5, maxiter=length)[0]  # type: ignore[arg-type]
             after = error(trial)
             x = jnp.where(after < before, trial, x)

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
@@ -11,23 +10,17 @@ from mjls_jax.lmdp.composition import blend
 from mjls_jax.lmdp.diffusion import read_point
 from mjls_jax.lmdp.problems import read_risk
 from mjls_jax.model.indices import in_range, read_index
-from mjls_jax.model.layout import Layout, refuse_oversize
+from mjls_jax.model.layout import Layout, read_array, refuse_oversize, require_shape
 from mjls_jax.model.mixture import Mixture
 from mjls_jax.model.quadratic import Quadratic
-from mjls_jax.model.values import (
-    COVARIANCE,
-    PROBABILITIES,
-    Numbers,
-    require_type,
-    unchecked,
-    whole_number,
-)
+from mjls_jax.model.rules import COVARIANCE, PROBABILITIES
+from mjls_jax.model.values import Numbers, require_type, whole_number
 from mjls_jax.numerics import kernels
 from mjls_jax.numerics.gaussian import damped, log_density
 from mjls_jax.numerics.kernels import Scalar, inner, matmul, matvec
-from mjls_jax.numerics.loops import select, take
 from mjls_jax.numerics.solver import solver
 from mjls_jax.numerics.status import Result, Status, first_fault, overflow_in, unless
+from mjls_jax.numerics.trees import prepend, select, take, unchecked
 
 
 class LinearGaussian(Result):
@@ -80,10 +73,8 @@ def solve_lqg(
     require_type("cost", cost, Quadratic)
     sizes, square = {"n": cost.matrix.shape[-1]}, Layout((), ("n", "n"))
     square.check("cost.matrix", cost.matrix.shape, sizes)
-    A = square.expand("A", square.read("A", A, sizes), sizes)
-    noise = square.expand(
-        "noise", square._replace(rule=COVARIANCE).read("noise", noise, sizes), sizes
-    )
+    A = square.read_expanded("A", A, sizes)
+    noise = square._replace(rule=COVARIANCE).read_expanded("noise", noise, sizes)
     if isinstance(final_cost, Mixture):
         if weights is not None:
             raise ValueError("A mixture has weights of its own, so give none.")
@@ -92,11 +83,9 @@ def solve_lqg(
         require_type("final_cost", final_cost, Quadratic)
         final_cost = final_cost if final_cost.matrix.ndim > 2 else take(final_cost, None)
         shape = final_cost.matrix.shape
-    Layout((), ("K", "n", "n")).check("final_cost", shape, sizes)
+    require_shape("final_cost", shape, "K n n", **sizes)
     weights = jnp.full(shape[0], 1 / shape[0]) if weights is None else weights
-    weights = Layout((), ("K",), PROBABILITIES, takes_scalar=False).read(
-        "weights", weights, {"K": shape[0]}
-    )
+    weights = read_array("weights", weights, "K", PROBABILITIES, K=shape[0])
     horizon = whole_number("horizon", horizon)
     refuse_oversize(4 * horizon * shape[0] * (shape[1] + 1) ** 2, f"A horizon of {horizon}")
     return _solve_lqg(A, noise, cost, final_cost, weights, read_risk(risk), horizon=horizon)
@@ -130,9 +119,8 @@ def _solve_lqg(
         # log det(I + 2κ·noise·V) / 2κ, in terms that have a limit at κ = 0.
         swell = matmul(noise, V)
         limit = kappa * inner(swell.mT, swell - 8 / 3 * kappa * matmul(swell, swell))
-        spread = inner(cov, V) + jnp.where(
-            kappa == 0, limit, narrowing / jnp.where(kappa == 0, 1, 2 * kappa)
-        )
+        exact = narrowing / jnp.where(kappa == 0, 1, 2 * kappa)
+        spread = inner(cov, V) + jnp.where(kappa == 0, limit, exact)
         constant = ahead.constant + spread - kappa * jnp.sum(b * matvec(cov, b), axis=-1) / 2
         matrix, vector = kernels.sandwich(A.T, matmul(kept, V)), matvec(A.T, matvec(kept, b))
         earlier = Quadratic(
@@ -141,13 +129,9 @@ def _solve_lqg(
         return earlier, ahead
 
     first, later = lax.scan(step, final, length=horizon, reverse=True)
-    primitives = jax.tree.map(lambda a, b: jnp.concatenate([a[None], b]), first, later)
+    primitives = prepend(first, later)
+    valid = (overflow_in(cost, final, risk) == 0) & PROBABILITIES.holds(weights)
     status = first_fault(
-        status,
-        unless(
-            (overflow_in(cost, final, risk) == 0) & PROBABILITIES.holds(weights),
-            Status.INVALID_TASK,
-        ),
-        unless(overflow_in(first) == 0, Status.DIVERGES),
+        status, unless(valid, Status.INVALID_TASK), unless(overflow_in(first) == 0, Status.DIVERGES)
     )
     return LinearGaussian(status, jnp.int32(horizon), primitives, weights, A, noise, risk)

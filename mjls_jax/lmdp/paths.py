@@ -13,9 +13,10 @@ from mjls_jax.lmdp.problems import FirstExit
 from mjls_jax.lmdp.sparse import distances_to, solve_sparse
 from mjls_jax.lmdp.transitions import Transitions
 from mjls_jax.model.indices import read_index
-from mjls_jax.model.layout import Layout
+from mjls_jax.model.layout import read_array, require_shape
 from mjls_jax.model.options import read_positive
-from mjls_jax.model.values import BOUNDED_BELOW, Numbers, is_traced, real_array, refuse_tracers
+from mjls_jax.model.rules import BOUNDED_BELOW
+from mjls_jax.model.values import Numbers, is_traced, real_array, refuse_tracers
 from mjls_jax.numerics.entropy import log_normalise
 from mjls_jax.numerics.status import Result
 
@@ -36,7 +37,7 @@ def embed(successors: Numbers, costs: Numbers, sharpness: Numbers) -> tuple[Tran
     solution's `value / sharpness` rises to the hard optimum as the sharpness grows, and its
     `policy.probabilities[x, a]` is the action's. Multiply a final cost by the sharpness too.
     """
-    costs = Layout((), ("S", "A"), BOUNDED_BELOW, takes_scalar=False).read("costs", costs, {})
+    costs = read_array("costs", costs, "S A", BOUNDED_BELOW)
     present, sharpness = costs < np.inf, read_positive("sharpness", sharpness)
     log_law, log_total = log_normalise(
         jnp.where(present, -sharpness * jnp.where(present, costs, 0), -jnp.inf)
@@ -52,9 +53,7 @@ def embed(successors: Numbers, costs: Numbers, sharpness: Numbers) -> tuple[Tran
     # A state without actions stays where it is, at an infinite cost.
     stuck = ~present.any(1, keepdims=True)
     law = jnp.where(lost, jnp.nan, jnp.where(stuck, 1 / costs.shape[1], jnp.exp(log_law)))
-    Layout((), ("S", "A")).check(
-        "successors", np.shape(successors), dict(zip("SA", costs.shape, strict=True))
-    )
+    require_shape("successors", np.shape(successors), "S A", S=len(costs), A=costs.shape[1])
     targets = jnp.where(stuck, np.arange(len(costs))[:, None], real_array("successors", successors))
     return Transitions(targets, law), -log_total
 
@@ -74,7 +73,7 @@ def shortest_paths(weights: Any, goals: Numbers, sharpness: float | None = None)
     size, lengths = graph.shape[0], np.diff(graph.indptr)
     goals = real_array("goals", goals)
     if goals.dtype == bool:
-        Layout((), ("S",), takes_scalar=False).check("goals", goals.shape, {"S": size})
+        require_shape("goals", goals.shape, "S", S=size)
         goals = np.flatnonzero(goals)
     goals = np.unique(read_index("goals", goals, size))
 
@@ -103,7 +102,7 @@ def shortest_paths(weights: Any, goals: Numbers, sharpness: float | None = None)
 
 def _read_graph(weights: Any) -> sparse.csr_array:
     weights = weights if sparse.issparse(weights) else real_array("weights", weights)
-    Layout((), ("S", "S"), takes_scalar=False).check("weights", weights.shape, {})
+    require_shape("weights", weights.shape, "S S")
     if not sparse.issparse(weights):
         weights = csgraph.csgraph_from_dense(weights)
     if weights.dtype.kind == "c":

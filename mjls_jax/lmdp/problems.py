@@ -1,26 +1,18 @@
 """The three formulations. Each state costs `cost`, and changing the passive law costs its KL."""
 
-import dataclasses
 from typing import Any, Self
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from mjls_jax.lmdp.transitions import Transitions, read_transitions, require_stochastic
-from mjls_jax.model.layout import Layout, refuse_oversize
-from mjls_jax.model.values import (
-    BOUNDED_BELOW,
-    FINITE,
-    Numbers,
-    Rule,
-    is_traced,
-    real_array,
-    whole_number,
-)
+from mjls_jax.model.layout import Layout, read_array, refuse_oversize
+from mjls_jax.model.rules import BOUNDED_BELOW, FINITE, Rule
+from mjls_jax.model.values import Numbers, is_traced, real_array, whole_number
 from mjls_jax.numerics.status import Status, first_fault, unless
+from mjls_jax.numerics.trees import fields_of, in_precision, with_fields
 
 
 class Problem(eqx.Module):
@@ -44,8 +36,9 @@ class Problem(eqx.Module):
 
     @property
     def law(self) -> Transitions:
-        is_dense = not isinstance(self.passive, Transitions)
-        return Transitions.dense(self.passive) if is_dense else self.passive  # type: ignore[arg-type, return-value]
+        if isinstance(self.passive, Transitions):
+            return self.passive
+        return Transitions.dense(self.passive)
 
     @property
     def kappa(self) -> Float[Array, ""]:
@@ -58,19 +51,17 @@ class Problem(eqx.Module):
 
     def replace(self, **fields: Any) -> Self:
         """A copy with some of the constructor's arguments changed, checked afresh."""
-        current = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-        return type(self)(**(current | fields))
+        return type(self)(**(fields_of(self) | fields))
 
     def admitted(self) -> tuple[Self, Int[Array, ""]]:
         """The problem as solvers need it, and a status that says whether it is valid."""
         floats, rest = eqx.partition(self, eqx.is_inexact_array)
-        dtype = jnp.result_type(float, *jax.tree.leaves(floats))
-        given = eqx.combine(jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype), floats), rest)
+        given = eqx.combine(in_precision(floats), rest)
         law, status = given.law.admitted(given.ended)
         rule = FINITE if isinstance(self, AverageCost) else BOUNDED_BELOW
         valid = rule.holds(given.cost) & rule.holds(getattr(given, "final_cost", given.cost))
         status = first_fault(status, unless(valid & FINITE.holds(given.risk), Status.INVALID_TASK))
-        return eqx.tree_at(lambda problem: problem.passive, given, law.as_given()), status
+        return with_fields(given, passive=law.as_given()), status
 
 
 class FiniteHorizon(Problem):
@@ -130,14 +121,14 @@ def require_problem(problem: Any, *kinds: type) -> None:
 
 
 def read_risk(risk: Numbers) -> Float[Array, ""]:
-    return jnp.asarray(Layout((), ()).read("risk", risk, {}))
+    return jnp.asarray(read_array("risk", risk, ""))
 
 
 def read_costs(
     name: str, cost: Numbers, size: int, rule: Rule = BOUNDED_BELOW, horizon: int | None = None
 ) -> Array:
     layout, sizes = Layout(("T",) * bool(horizon), ("S",), rule), {"T": horizon or 1, "S": size}
-    return layout.expand(name, layout.read(name, cost, sizes), sizes)
+    return layout.read_expanded(name, cost, sizes)
 
 
 def read_mask(name: str, mask: Numbers, size: int) -> Bool[Array, " S"]:

@@ -11,14 +11,15 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from mjls_jax.lmdp.problems import FiniteHorizon, FirstExit, Problem, read_ending, require_problem
 from mjls_jax.lmdp.transitions import Transitions, read_transitions, require_stochastic, soft_mean
 from mjls_jax.model.indices import in_range, read_index
-from mjls_jax.model.layout import Layout, refuse_oversize
+from mjls_jax.model.layout import Layout, refuse_oversize, require_shape
 from mjls_jax.model.options import read_count
 from mjls_jax.model.values import Numbers, whole_number
 from mjls_jax.numerics.entropy import log_normalise, pick
 from mjls_jax.numerics.kernels import Scalar
-from mjls_jax.numerics.loops import scan_time, take
-from mjls_jax.numerics.solver import solver
+from mjls_jax.numerics.loops import scan_time
+from mjls_jax.numerics.solver import never, solver
 from mjls_jax.numerics.status import Result, Status, first_fault, unless
+from mjls_jax.numerics.trees import prepend, take
 
 _NEGLIGIBLE = 1e-4  # the share of the estimate that unfinished paths may hold
 
@@ -77,7 +78,7 @@ def _rollout(
     first = jnp.broadcast_to(start, samples).astype(jnp.int32)
     later = scan_time(step, first, (_timed(law), jax.random.split(key, steps)), steps)[1]
     valid = in_range(jnp.broadcast_to(start, samples), law.size)
-    return jnp.where(valid[:, None], jnp.concatenate([first[None], later]).T, -1)
+    return jnp.where(valid[:, None], prepend(first, later).T, -1)
 
 
 def _uniforms(key: PRNGKeyArray, law: Transitions, count: int) -> Float[Array, " count"]:
@@ -133,12 +134,12 @@ def path_integral(
 
 def read_state(start: Numbers, size: int) -> Int[Array, ""]:
     start = read_index("start", start, size)
-    Layout((), ()).check("start", start.shape, {})
+    require_shape("start", start.shape, "")
     return start
 
 
 # Draws do not move with the law, so autodiff would miss most of the derivative.
-@solver("samples", differentiable=lambda result: result.steps < 0)
+@solver("samples", differentiable=never)
 def _path_integral(
     key: Array,
     problem: Problem,

@@ -20,6 +20,7 @@ from mjls_jax.numerics.kernels import Scalar, matvec, tiny_of
 from mjls_jax.numerics.loops import run_search, scan_time
 from mjls_jax.numerics.solver import solver
 from mjls_jax.numerics.status import Status, first_fault, unless
+from mjls_jax.numerics.trees import prepend
 
 MAX_STEPS = 200
 
@@ -42,8 +43,9 @@ def tolerance(limits: Limits, like: Array) -> Scalar:
     return limits.tolerance(like, double=1e-10, single=1e-5)
 
 
-def solution_of(problem: Problem, equations: Equations, x: States, *ending: Array) -> Solution:
-    status, steps = ending
+def solution_of(
+    problem: Problem, equations: Equations, x: States, status: Array, steps: Array
+) -> Solution:
     if isinstance(problem, AverageCost):
         return Solution(status, steps, x - x.mean(), x[0], problem)
     return Solution(status, steps, equations.values(x), None, problem)
@@ -75,9 +77,8 @@ def _solve(problem: Problem, limits: Limits) -> Solution:
     last = run_search(search)
     inverse = jax.tree_util.Partial(Evaluation.exactly, last.matrix._replace(damping=0 * tol))
     x = implicit_root(lambda x: -equations.residual(x)[0], last.x, inverse=inverse)
-    return solution_of(
-        problem, equations, x, first_fault(status, last.status(equations)), last.steps
-    )
+    status = first_fault(status, last.status(equations))
+    return solution_of(problem, equations, x, status, last.steps)
 
 
 _solve_abreast, _solve_in_turn = solver(abreast=True)(_solve), solver()(_solve)
@@ -93,7 +94,7 @@ def _backward(problem: FiniteHorizon, status: Array) -> Solution:
     # Stored, each step's factors would take as much memory as its policy.
     step = jax.checkpoint(step, prevent_cse=False)
     first, later = scan_time(step, problem.final_cost, problem.cost, problem.horizon, reverse=True)
-    value = jnp.concatenate([first[None], later])
+    value = prepend(first, later)
     status = first_fault(status, unless(value > -jnp.inf, Status.OVERFLOW))
     return Solution(status, jnp.int32(problem.horizon), value, None, problem)
 

@@ -12,11 +12,12 @@ from jaxtyping import Array, Bool, Float, Int
 from scipy import sparse
 
 from mjls_jax.model.indices import in_range, read_index
-from mjls_jax.model.layout import Layout, refuse_oversize
-from mjls_jax.model.values import is_traced, real_array, sums_to_one, unchecked
+from mjls_jax.model.layout import Layout, refuse_oversize, require_shape
+from mjls_jax.model.rules import sums_to_one
+from mjls_jax.model.values import is_traced, namespace_for, real_array
 from mjls_jax.numerics.kernels import Scalar, divide_or_zero, epsilon_of, polynomial
-from mjls_jax.numerics.loops import take
 from mjls_jax.numerics.status import Status, unless
+from mjls_jax.numerics.trees import take, unchecked, with_fields
 
 Entries = Float[Array, "*entries"]  # one for each stored transition
 States = Float[Array, " S"]
@@ -42,11 +43,11 @@ class Transitions(eqx.Module):
 
     def __init__(self, targets: Any, probabilities: Any) -> None:
         targets, values = real_array("targets", targets), real_array("probabilities", probabilities)
-        Layout((), ("S", "D"), takes_scalar=False).check("probabilities", values.shape, {})
+        require_shape("probabilities", values.shape, "S D")
         if targets.shape != values.shape:
             raise ValueError(f"targets has shape {targets.shape}, but must have {values.shape}.")
         self.size, self.width = values.shape
-        xp: Any = jnp if is_traced((targets, values)) else np
+        xp = namespace_for(targets, values)
         targets = read_index("targets", xp.where(values == 0, 0, targets), self.size)
         self.targets = jnp.asarray(targets, jnp.int32)
         self.probabilities, self.sources = jnp.asarray(values, float), None
@@ -115,7 +116,7 @@ class Transitions(eqx.Module):
         return self.probabilities if self.targets is None else self
 
     def holding(self, probabilities: Entries) -> Self:
-        return eqx.tree_at(lambda one: one.probabilities, self, probabilities)
+        return with_fields(self, probabilities=probabilities)
 
     def row(self, state: Int[Array, ""]) -> tuple[Int[Array, " width"], Float[Array, " width"]]:
         """One state's targets and their probabilities."""

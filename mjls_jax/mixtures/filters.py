@@ -12,28 +12,20 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from mjls_jax.model.layout import Layout, Part, laid_out, refuse_oversize
+from mjls_jax.model.layout import Layout, Part, laid_out, refuse_oversize, require_shape
 from mjls_jax.model.mixture import Mixture
 from mjls_jax.model.parts import Dynamics, Initial
 from mjls_jax.model.problem import admit_model, read_chain
-from mjls_jax.model.values import (
-    COVARIANCE,
-    FINITE,
-    MEASURED,
-    Numbers,
-    Rule,
-    real_array,
-    require_type,
-    unchecked,
-    whole_number,
-)
+from mjls_jax.model.rules import COVARIANCE, FINITE, MEASURED, Rule
+from mjls_jax.model.values import Numbers, real_array, require_type, whole_number
 from mjls_jax.numerics import kernels
 from mjls_jax.numerics.entropy import log_normalise, log_or_minus_infinity
 from mjls_jax.numerics.gaussian import Components, log_density
 from mjls_jax.numerics.kernels import matmul, matvec, sandwich
-from mjls_jax.numerics.loops import scan_time, take
+from mjls_jax.numerics.loops import scan_time
 from mjls_jax.numerics.solver import solver
 from mjls_jax.numerics.status import Result, Status, first_fault, overflow_in, unless
+from mjls_jax.numerics.trees import in_precision, take, unchecked
 
 
 class Sensor(Part):
@@ -181,10 +173,7 @@ def _filter(
     reduce: Callable[[Components], Components],
 ) -> Estimate:
     inputs = (dynamics, chain, sensor, initial, measurements, actions)
-    dtype = jnp.result_type(float, *jax.tree.leaves(inputs))
-    dynamics, chain, sensor, initial, measured, actions = jax.tree.map(
-        lambda x: x.astype(dtype), inputs
-    )
+    dynamics, chain, sensor, initial, measured, actions = in_precision(inputs)
     measured, modes = jnp.atleast_2d(measured), chain.shape[-1]
     sizes = {"T": len(measured), "Z": modes, "p": measured.shape[-1]}
     sizes |= {"n": dynamics.num_states, "m": dynamics.num_actions}
@@ -225,7 +214,7 @@ def _filter(
 def _admit_belief(initial: Initial | Mixture, sizes: dict[str, int]) -> tuple[Components, Array]:
     if isinstance(initial, Initial):
         initial = as_belief(initial, sizes["Z"], sizes["n"])
-    Layout((), ("Z", "K", "n")).check("initial.means", initial.means.shape, sizes)
+    require_shape("initial.means", initial.means.shape, "Z K n", **sizes)
     law, status = initial.admitted()
     valid = (status == 0) & (jnp.abs(initial.weights.sum() - 1) <= 0.02)
     log_weights = law.log_weights - log_normalise(law.log_weights.ravel())[1]

@@ -13,12 +13,14 @@ from mjls_jax.model.mixture import Mixture
 from mjls_jax.model.options import read_alpha, read_sign
 from mjls_jax.model.policy import Policy
 from mjls_jax.model.problem import Problem
-from mjls_jax.model.values import POSITIVE, Numbers, require_type, whole_number
+from mjls_jax.model.rules import POSITIVE
+from mjls_jax.model.values import Numbers, require_type, whole_number
 from mjls_jax.numerics.entropy import below_best, log_normalise, log_or_minus_infinity
 from mjls_jax.numerics.gaussian import Components
-from mjls_jax.numerics.loops import scan_time, select, zero_unless
+from mjls_jax.numerics.loops import scan_time
 from mjls_jax.numerics.solver import solver
 from mjls_jax.numerics.status import Result, Status, first_fault, overflow_in, unless
+from mjls_jax.numerics.trees import in_precision, prepend, select, zero_unless
 from mjls_jax.passes.backward import lookahead_values
 from mjls_jax.passes.forward import Moments
 from mjls_jax.passes.system import System, admit_pair, as_quadratic, close_policy
@@ -124,7 +126,7 @@ def _forecast(
 
     inputs = (log_or_minus_infinity(system.chain), loop.F, loop.noise, values)
     later = scan_time(step, first, inputs, system.horizon)[1]
-    laws = jax.tree.map(lambda a, b: jnp.concatenate([a[None], b]), first, later)
+    laws = prepend(first, later)
 
     log_modes, mean, cov = laws.collapsed()
     modes = jnp.exp(log_modes)
@@ -142,7 +144,7 @@ def _first_law(system: System, start: Mixture | None, size: int) -> tuple[Compon
         law = Components(log_modes, system.mean[:, None, :-1], system.cov[:, None, :-1, :-1])
         return law.padded(size), jnp.int32(0)
 
-    law, status = jax.tree.map(lambda leaf: leaf.astype(log_modes.dtype), start).admitted()
+    law, status = in_precision(start, log_modes.dtype).admitted()
     leading = law.log_weights.ndim - 1
     law = jax.tree.map(lambda x: jnp.broadcast_to(x, (len(log_modes), *x.shape[leading:])), law)
     status = first_fault(

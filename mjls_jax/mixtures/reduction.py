@@ -12,10 +12,11 @@ from mjls_jax.mixtures.runnalls import cluster_leaders
 from mjls_jax.model.layout import refuse_oversize
 from mjls_jax.model.mixture import Mixture
 from mjls_jax.model.values import require_type, whole_number
+from mjls_jax.numerics.batches import abreast_under_vmap
 from mjls_jax.numerics.entropy import log_normalise
 from mjls_jax.numerics.gaussian import Components
 from mjls_jax.numerics.kernels import outer
-from mjls_jax.numerics.loops import abreast_under_vmap, take
+from mjls_jax.numerics.trees import take
 
 MOST_MERGED = 2**15
 

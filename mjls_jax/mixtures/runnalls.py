@@ -16,7 +16,7 @@ from mjls_jax.numerics.entropy import log_normalise
 from mjls_jax.numerics.gaussian import Components
 from mjls_jax.numerics.kernels import Scalar, outer
 from mjls_jax.numerics.lanes import in_lanes
-from mjls_jax.numerics.loops import select
+from mjls_jax.numerics.trees import select
 
 Term = Float[Array, " fields"]  # weight · log det cov, the weight, the mean and the covariance
 Slots = Float[Array, " K"]  # indices too are floats, so that one kernel can handle all

@@ -13,26 +13,21 @@ from mjls_jax.model.options import (
     Limits,
     read_alpha,
     read_dual,
-    read_limits,
+    read_dual_limits,
     read_number,
     read_sign,
 )
 from mjls_jax.model.quadratic import Quadratic
-from mjls_jax.model.values import (
-    NON_NEGATIVE,
-    POSITIVE,
-    Numbers,
-    is_traced,
-    require_type,
-    unchecked,
-)
+from mjls_jax.model.rules import NON_NEGATIVE, POSITIVE
+from mjls_jax.model.values import Numbers, is_traced, require_type
 from mjls_jax.numerics import entropy, kernels
-from mjls_jax.numerics.dual import DualRoot, Optimiser, default_steps, solve_dual, with_derivatives
+from mjls_jax.numerics.dual import DualRoot, Optimiser, solve_dual, with_derivatives
 from mjls_jax.numerics.gaussian import Components, damped
 from mjls_jax.numerics.kernels import Scalar, inner, matmul, matvec
 from mjls_jax.numerics.loops import run_search
 from mjls_jax.numerics.solver import solver
 from mjls_jax.numerics.status import Result, Status, first_fault, overflow_in, unless
+from mjls_jax.numerics.trees import in_precision, unchecked
 
 
 class Tilt(Result):
@@ -143,7 +138,7 @@ def _run(
         None if alpha is None else read_alpha(alpha),
         None if epsilon is None else read_number("epsilon", epsilon),
         read_sign(optimistic),
-        read_limits(tol, default_steps(dual) if max_steps is None else max_steps),
+        read_dual_limits(tol, max_steps, dual),
         move=move,
         dual=read_dual(dual),
     )
@@ -161,7 +156,7 @@ def _tilt(
     dual: Optimiser,
 ) -> Tilt:
     old, status = mixture.admitted()
-    cost = jax.tree.map(lambda leaf: leaf.astype(old.means.dtype), cost)
+    cost = in_precision(cost, old.means.dtype)
     weights = jnp.exp(entropy.log_normalise(old.log_weights)[0])
 
     def tilted(beta: Scalar) -> tuple[Mixture, Scalar]:

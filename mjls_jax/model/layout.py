@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool
 
-from mjls_jax.model.values import FINITE, AnyArray, Rule, checked, is_traced, real_array
+from mjls_jax.model.rules import FINITE, Rule, checked
+from mjls_jax.model.values import AnyArray, namespace_for, real_array
 
 Sizes = Mapping[str, int]
 
@@ -71,10 +72,13 @@ class Layout(NamedTuple):
         self.check(name, array.shape, sizes)
         return checked(name, array, self.rule)
 
+    def read_expanded(self, name: str, value: Any, sizes: Sizes) -> Array:
+        return self.expand(name, self.read(name, value, sizes), sizes)
+
     def expand(self, name: str, array: AnyArray, sizes: Sizes) -> Array:
         """The array at full rank. A scalar fills a vector, and scales an identity matrix."""
         self.check(name, np.shape(array), sizes)
-        xp = jnp if is_traced(array) else np
+        xp = namespace_for(array)
         array = xp.asarray(array)
         core = tuple(sizes[axis] for axis in self.core)
         if array.ndim == 0 and len(core) == 2 and core[0] != core[1]:
@@ -86,6 +90,15 @@ class Layout(NamedTuple):
             array = xp.broadcast_to(array, core)
         missing = len(self.leading) + len(core) - array.ndim
         return jnp.asarray(array.reshape((1,) * missing + array.shape))
+
+
+def read_array(name: str, value: Any, axes: str, rule: Rule = FINITE, /, **sizes: int) -> AnyArray:
+    """A checked array with exactly these axes, whose names are separated by spaces."""
+    return Layout((), tuple(axes.split()), rule, takes_scalar=False).read(name, value, sizes)
+
+
+def require_shape(name: str, shape: tuple[int, ...], axes: str, **sizes: int) -> None:
+    Layout((), tuple(axes.split()), takes_scalar=False).check(name, shape, sizes)
 
 
 def laid_out(leading: str, core: str, rule: Rule = FINITE, takes_scalar: bool = True) -> Any:
@@ -118,6 +131,16 @@ class Part(eqx.Module):
         return self._with_leaves(
             [layout.expand(f"{prefix}.{name}", x, sizes) for name, layout, x in self._entries()]
         )
+
+    def leading_sizes(self) -> dict[str, int]:
+        """The sizes of the leading axes along which some field varies."""
+        sizes: dict[str, int] = {}
+        for _, layout, array in self._entries():
+            leading = array.shape[: max(array.ndim - len(layout.core), 0)]
+            for axis, size in zip(layout.leading[::-1], leading[::-1], strict=False):
+                if size > 1:
+                    sizes.setdefault(axis, size)
+        return sizes
 
     def refuse_time(self, prefix: str) -> None:
         for name, layout, x in self._entries():

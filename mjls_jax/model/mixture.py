@@ -12,22 +12,13 @@ from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from mjls_jax.model.layout import Layout, refuse_oversize
-from mjls_jax.model.values import (
-    COVARIANCE,
-    FINITE,
-    PROBABILITIES,
-    SHARES,
-    Numbers,
-    is_traced,
-    real_array,
-    unchecked,
-    whole_number,
-)
+from mjls_jax.model.rules import COVARIANCE, FINITE, PROBABILITIES, SHARES
+from mjls_jax.model.values import AnyArray, Numbers, is_traced, real_array, whole_number
 from mjls_jax.numerics import kernels
 from mjls_jax.numerics.entropy import log_normalise, log_or_minus_infinity
 from mjls_jax.numerics.gaussian import Components, log_density
-from mjls_jax.numerics.loops import select, take
 from mjls_jax.numerics.status import Status, unless
+from mjls_jax.numerics.trees import in_precision, select, take, unchecked
 
 
 class Mixture(eqx.Module):
@@ -54,13 +45,11 @@ class Mixture(eqx.Module):
         sizes["n"] = means.shape[-1]
         covs = covs[..., None, None] if (*covs.shape, 1) == means.shape else covs
 
-        def read(name: str, array: Array, layout: Layout) -> Array:
+        def read(name: str, array: AnyArray, layout: Layout) -> Array:
             shape = (*weights.shape, *(sizes[axis] for axis in layout.core))
             if array.shape == shape and not is_traced((weights, array)):
-                array = np.where((weights > 0).T, array.T, 0).T  # type: ignore[assignment]
-            return jnp.broadcast_to(
-                layout.expand(name, layout.read(name, array, sizes), sizes), shape
-            )
+                array = np.where((weights > 0).T, array.T, 0).T
+            return jnp.broadcast_to(layout.read_expanded(name, array, sizes), shape)
 
         self.weights = jnp.asarray(weights)
         self.means = read("means", means, Layout(axes, ("n",)))
@@ -75,10 +64,7 @@ class Mixture(eqx.Module):
     @property
     def components(self) -> Components:
         """Log weights, means and covariances, with zeros in the padding."""
-        weights, means, covs = jax.tree.map(
-            lambda leaf: jnp.asarray(leaf, jnp.result_type(float, *jax.tree.leaves(self))),
-            (self.weights, self.means, self.covs),
-        )
+        weights, means, covs = in_precision((self.weights, self.means, self.covs))
         return Components(log_or_minus_infinity(weights), means, covs).cleared()
 
     @property
@@ -131,9 +117,8 @@ def _collapsed(mixture: Mixture) -> Components:
 def _log_prob(mixture: Mixture, state: Array) -> Float[Array, "..."]:
     log_weights, means, covs = mixture.components
     round_off = 4 * kernels.epsilon_of(covs) * kernels.diagonal(covs)
-    dense = kernels.is_definite(kernels.add_diagonal(covs, -round_off)) | jnp.isnan(
-        round_off[..., 0]
-    )
+    invalid = jnp.isnan(round_off[..., 0])  # which must show in the result
+    dense = kernels.is_definite(kernels.add_diagonal(covs, -round_off)) | invalid
     white = kernels.whitener(select(dense, covs, kernels.identity_like(covs)))
     gaps = jnp.subtract(*jnp.broadcast_arrays(state[..., None, :].astype(means.dtype), means))
     log_shares = jnp.where(dense, log_normalise(log_weights)[0], -jnp.inf)
@@ -151,7 +136,7 @@ def _sample(mixture: Mixture, key: PRNGKeyArray, shape: tuple[int, ...]) -> Floa
         key: PRNGKeyArray, log_weights: Array, means: Array, roots: Array, noise: Array
     ) -> Array:
         shares = jnp.exp(log_normalise(log_weights)[0])
-        chosen = jax.random.choice(key, len(shares), shape, p=shares)
+        chosen = jax.random.choice(key, len(shares), shape, p=shares)  # by bisection
         drawn = means[chosen] + kernels.matvec(roots[chosen], noise)
         return jnp.where(shares.sum() > 0, drawn, jnp.nan)
 

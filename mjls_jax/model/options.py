@@ -10,19 +10,11 @@ import numpy as np
 import optax
 from jaxtyping import Array, Float, Int
 
-from mjls_jax.model.layout import Layout, refuse_oversize
-from mjls_jax.model.values import (
-    NON_NEGATIVE,
-    POSITIVE,
-    POSITIVE_FINITE,
-    Numbers,
-    is_traced,
-    whole_number,
-)
-from mjls_jax.numerics.dual import Optimiser
+from mjls_jax.model.layout import Layout, read_array, refuse_oversize
+from mjls_jax.model.rules import NON_NEGATIVE, POSITIVE, POSITIVE_FINITE
+from mjls_jax.model.values import Numbers, is_traced, namespace_for, whole_number
+from mjls_jax.numerics.dual import Optimiser, default_steps
 from mjls_jax.numerics.kernels import epsilon_of
-
-_NUMBER = Layout((), (), NON_NEGATIVE)
 
 
 class Limits(NamedTuple):
@@ -64,15 +56,15 @@ def read_function(name: str, function: Any) -> Function:
 
 def read_number(name: str, value: Numbers) -> Float[Array, ""]:
     """One non-negative number."""
-    return _NUMBER.read(name, value, {})
+    return read_array(name, value, "", NON_NEGATIVE)
 
 
 def read_alpha(alpha: Numbers) -> Float[Array, ""]:
-    return Layout((), (), POSITIVE).read("alpha", alpha, {})
+    return read_array("alpha", alpha, "", POSITIVE)
 
 
 def read_positive(name: str, value: Numbers) -> Float[Array, ""]:
-    return Layout((), (), POSITIVE_FINITE).read(name, value, {})
+    return read_array(name, value, "", POSITIVE_FINITE)
 
 
 def read_sign(optimistic: Any) -> Int[Array, ""]:
@@ -95,12 +87,16 @@ def read_limits(tol: Numbers | None, max_steps: Any) -> Limits:
     )
 
 
+def read_dual_limits(tol: Numbers | None, max_steps: Any, dual: Optimiser) -> Limits:
+    return read_limits(tol, default_steps(dual) if max_steps is None else max_steps)
+
+
 def read_schedule(epsilon: Numbers, iterations: int) -> Float[Array, " iterations"]:
     iterations = whole_number("iterations", iterations)
     refuse_oversize(8 * iterations, f"A history of {iterations} iterations")
     layout = Layout(("iterations",), (), NON_NEGATIVE)
     epsilon = layout.read("epsilon", epsilon, {"iterations": iterations})
-    xp: Any = jnp if is_traced(epsilon) else np
+    xp = namespace_for(epsilon)
     return xp.broadcast_to(epsilon, (iterations,))
 
 

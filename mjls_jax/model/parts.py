@@ -1,28 +1,20 @@
 """The parts of a problem: its dynamics, its cost and where it starts."""
 
-from collections.abc import Sequence
 from typing import Self
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from mjls_jax.model.layout import Layout, Part, Sizes, laid_out
+from mjls_jax.model.layout import Part, Sizes, laid_out
 from mjls_jax.model.mixture import Mixture
-from mjls_jax.model.values import (
-    COVARIANCE,
-    POSITIVE_FINITE,
-    PROBABILITIES,
-    WEIGHT,
-    Numbers,
-    is_traced,
-    real_array,
-    require_type,
-)
+from mjls_jax.model.options import read_positive
+from mjls_jax.model.rules import COVARIANCE, PROBABILITIES, WEIGHT
+from mjls_jax.model.values import Numbers, is_traced, real_array, require_type
 from mjls_jax.numerics.exponential import sampled
 from mjls_jax.numerics.kernels import matmul, matvec
+from mjls_jax.numerics.trees import with_fields
 
 
 class Dynamics(Part):
@@ -55,13 +47,8 @@ class Dynamics(Part):
 
         The action and the mode are held for each step, of length `dt`.
         """
-        rates, dt = cls(A, B, offset, noise), Layout((), (), POSITIVE_FINITE).read("dt", dt, {})
-        sizes = {"n": rates.num_states, "m": rates.num_actions}
-        for _, layout, array in rates._entries():
-            leading = array.shape[: max(array.ndim - len(layout.core), 0)]
-            sizes |= {
-                axis: size for axis, size in zip("ZT", leading[::-1], strict=False) if size > 1
-            } | sizes
+        rates, dt = cls(A, B, offset, noise), read_positive("dt", dt)
+        sizes = rates.leading_sizes() | {"n": rates.num_states, "m": rates.num_actions}
         A, B, offset, noise = jax.tree.leaves(Part.expanded(rates, sizes))
         A, integral, noise = sampled(A, noise, dt)
         terms = A, matmul(integral, B), matvec(integral, offset), noise
@@ -153,21 +140,22 @@ class Initial(Part):
 
     @classmethod
     def from_mixture(
-        cls, mixture: Mixture | Sequence[Mixture], modes: Numbers | None = None
+        cls, mixture: Mixture | list[Mixture] | tuple[Mixture, ...], modes: Numbers | None = None
     ) -> "Initial":
         """The moments of a mixture, or of one for each mode, which are all that costs depend on.
 
         If the mixtures hold joint weights, as a forecast's do, those give the default `modes`.
         """
-        if not isinstance(mixture, list | tuple):
-            require_type("mixture", mixture, Mixture)
-            assert isinstance(mixture, Mixture)
-            mean, cov, totals = mixture.mean, mixture.cov, mixture.weights.sum(-1)
-        else:
+        mean: Numbers
+        cov: Numbers
+        if isinstance(mixture, list | tuple):
             for index, one in enumerate(mixture):
                 require_type(f"mixture[{index}]", one, Mixture)
-            mean, cov = [one.mean for one in mixture], [one.cov for one in mixture]  # type: ignore[assignment]
+            mean, cov = [one.mean for one in mixture], [one.cov for one in mixture]
             totals = jnp.array([one.weights.sum() for one in mixture])
+        else:
+            require_type("mixture", mixture, Mixture)
+            mean, cov, totals = mixture.mean, mixture.cov, mixture.weights.sum(-1)
         if modes is None and totals.size > 1:
             modes = totals / totals.sum()
         return cls(mean, cov, modes)
@@ -176,5 +164,4 @@ class Initial(Part):
         if self.modes is not None:
             return super().expanded(sizes)
         uniform = jnp.asarray(np.full(sizes["Z"], 1 / sizes["Z"]), self.mean.dtype)
-        filled = eqx.tree_at(lambda part: part.modes, self, uniform, is_leaf=lambda x: x is None)
-        return filled.expanded(sizes)
+        return with_fields(self, modes=uniform).expanded(sizes)

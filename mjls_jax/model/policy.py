@@ -10,9 +10,11 @@ from mjls_jax.model.indices import in_range, read_index
 from mjls_jax.model.layout import Part, Sizes, laid_out
 from mjls_jax.model.options import read_number
 from mjls_jax.model.problem import Problem
-from mjls_jax.model.values import COVARIANCE, Numbers, real_array, require_type
+from mjls_jax.model.rules import COVARIANCE
+from mjls_jax.model.values import Numbers, real_array, require_type
 from mjls_jax.numerics.kernels import matvec, square_root
 from mjls_jax.numerics.status import Status, unless
+from mjls_jax.numerics.trees import in_precision
 
 
 class Policy(Part):
@@ -67,8 +69,7 @@ class Policy(Part):
     def admitted(self, sizes: Sizes, dtype: Any) -> tuple[Self, Int[Array, ""]]:
         """The policy in a problem's precision, and a status that says whether it is valid."""
         self._refuse_batch()
-        given = jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype), self)
-        given = given.expanded(sizes)
+        given = in_precision(self, dtype).expanded(sizes)
         return given.normalised(), unless(given.is_valid(), Status.INVALID_POLICY)
 
     def _count(self, axis: int) -> int | None:

@@ -1,8 +1,7 @@
 """A finite-horizon control problem."""
 
-import dataclasses
 from collections.abc import Iterable
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import equinox as eqx
 import jax
@@ -10,22 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from mjls_jax.model.layout import Layout, Sizes, refuse_oversize
+from mjls_jax.model.layout import Layout, Sizes, read_array, refuse_oversize
 from mjls_jax.model.parts import Cost, Dynamics, Initial
-from mjls_jax.model.values import (
-    DISCOUNT,
-    PROBABILITIES,
-    Numbers,
-    is_traced,
-    require_type,
-    whole_number,
-)
+from mjls_jax.model.rules import DISCOUNT, PROBABILITIES
+from mjls_jax.model.values import Numbers, is_traced, namespace_for, require_type, whole_number
 from mjls_jax.numerics.status import Status, first_fault, unless
-
-Tree = TypeVar("Tree")
+from mjls_jax.numerics.trees import Tree, fields_of, in_precision, with_fields
 
 CHAIN = Layout(("T",), ("Z", "Z"), PROBABILITIES, takes_scalar=False)
-_DISCOUNT = Layout((), (), DISCOUNT)
 
 
 def read_chain(name: str, chain: Numbers) -> Array:
@@ -35,7 +26,7 @@ def read_chain(name: str, chain: Numbers) -> Array:
 
 
 def read_discount(discount: Numbers) -> Float[Array, ""]:
-    return _DISCOUNT.read("discount", discount, {})
+    return read_array("discount", discount, "", DISCOUNT)
 
 
 def read_delay(mode_delay: Any) -> int:
@@ -98,11 +89,8 @@ class Problem(eqx.Module):
         self.initial = initial.expanded(sizes)
         self.discount = jnp.asarray(read_discount(discount))
         self.mode_delay = read_delay(mode_delay)
-        if (
-            self.mode_delay
-            and not is_traced(initial)
-            and not _ignores_mode(jax.device_get(initial))
-        ):
+        checkable = self.mode_delay and not is_traced(initial)
+        if checkable and not _ignores_mode(jax.device_get(initial)):
             raise ValueError(
                 "With mode_delay, initial.mean and initial.cov may not vary by mode: the first "
                 "state would give the first mode away."
@@ -133,8 +121,7 @@ class Problem(eqx.Module):
 
     def replace(self, **fields: Any) -> "Problem":
         """A copy with some of the constructor's arguments changed, checked afresh."""
-        current = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-        return Problem(**(current | fields))
+        return Problem(**(fields_of(self) | fields))
 
     def admitted(self) -> tuple[Self, Int[Array, ""]]:
         """The problem as solvers need it, and a status that says whether it is valid.
@@ -146,8 +133,7 @@ class Problem(eqx.Module):
                 f"This is a stacked batch of problems (A has shape {self.dynamics.A.shape}), but "
                 "a solver takes one. Map it over the batch with jax.vmap or sweep."
             )
-        dtype = jnp.result_type(float, *jax.tree.leaves(self))
-        given, sizes = jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype), self), self.sizes
+        given, sizes = in_precision(self), self.sizes
         dynamics, chain, status = admit_model(given.dynamics, given.chain, sizes)
         cost, initial = given.cost.expanded(sizes), given.initial.expanded(sizes)
         status = first_fault(
@@ -159,12 +145,10 @@ class Problem(eqx.Module):
             ),
             unless(DISCOUNT.holds(given.discount), Status.INVALID_DISCOUNT),
         )
-        clean = eqx.tree_at(
-            lambda problem: (problem.dynamics, problem.chain, problem.cost, problem.initial),
-            given,
-            (dynamics, chain, cost.normalised(), initial.normalised()),
-        )
-        return clean, status
+        cost, initial = cost.normalised(), initial.normalised()
+        return with_fields(
+            given, dynamics=dynamics, chain=chain, cost=cost, initial=initial
+        ), status
 
 
 def _ignores_mode(initial: Initial) -> Any:
@@ -205,7 +189,7 @@ def stack(problems: Iterable[Tree]) -> Tree:
 
     def join(*leaves: Array) -> Array:
         # On the host, a long list does not become one huge operation to compile.
-        xp: Any = jnp if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves) else np
+        xp = namespace_for(leaves)
         shape = np.broadcast_shapes(*{leaf.shape for leaf in leaves})
         return jnp.asarray(xp.stack([xp.broadcast_to(leaf, shape) for leaf in leaves]))
 

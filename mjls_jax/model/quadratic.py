@@ -5,7 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from mjls_jax.model.values import FINITE, Numbers, checked, real_array
+from mjls_jax.model.rules import FINITE, checked
+from mjls_jax.model.values import Numbers, real_array
 from mjls_jax.numerics.kernels import inner, matvec, symmetrise
 
 
@@ -48,9 +49,8 @@ class Quadratic(eqx.Module):
 
     def slope(self, state: Float[Array, "... n"]) -> Float[Array, "... n"]:
         """The gradient at a state."""
-        return jnp.add(
-            *jnp.broadcast_arrays(2 * matvec(symmetrise(self.matrix), state), self.vector)
-        )
+        pull, vector = jnp.broadcast_arrays(matvec(symmetrise(self.matrix), state), self.vector)
+        return 2 * pull + vector
 
     def expectation(
         self, mean: Float[Array, "... n"], cov: Float[Array, "... n n"]

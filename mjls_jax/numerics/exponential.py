@@ -6,7 +6,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from mjls_jax.numerics.kernels import identity_like, matmul, sandwich, symmetrise
-from mjls_jax.numerics.loops import select
+from mjls_jax.numerics.trees import select
 
 Matrix = Float[Array, "... n n"]
 

@@ -8,7 +8,8 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from mjls_jax.numerics.kernels import epsilon_of, matmul
-from mjls_jax.numerics.loops import loop_while, select
+from mjls_jax.numerics.loops import loop_while
+from mjls_jax.numerics.trees import select
 
 Vector = Float[Array, " size"]
 

@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float
 from mjls_jax.numerics import kernels
 from mjls_jax.numerics.entropy import log_normalise
 from mjls_jax.numerics.kernels import inner, matmul, matvec, outer, sandwich
-from mjls_jax.numerics.loops import zero_unless
+from mjls_jax.numerics.trees import zero_unless
 
 Matrix = Float[Array, "... n n"]
 Vector = Float[Array, "... n"]

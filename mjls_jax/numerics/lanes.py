@@ -8,7 +8,7 @@ the last axis of each value that varies between members.
 import functools
 from collections.abc import Callable, Sequence
 from operator import itemgetter
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,8 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Literal
 from jaxtyping import Array
 
-Tree = TypeVar("Tree")
+from mjls_jax.numerics.trees import Tree
+
 Arrays = Sequence[Array]
 
 TRACING_FOR_LANES = jax.make_user_context(default_value=False)

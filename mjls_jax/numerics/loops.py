@@ -1,55 +1,22 @@
-"""Loops over time, over padded slots and over batches."""
+"""Loops over time and over padded slots, and searches that autodiff does not enter."""
 
 import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Int, Shaped
 
-from mjls_jax.numerics.lanes import TRACING_FOR_LANES, Tree, in_lanes
+from mjls_jax.numerics.lanes import TRACING_FOR_LANES
+from mjls_jax.numerics.trees import Tree, select, take
 
 Carry = TypeVar("Carry")
 
-ABREAST = "abreast"  # names the code whose loops take much the same steps for every member
 
-_FEWEST_LANES = 4
-_MOST_LANES = 128
-_BLOCK_BYTES = 2**20  # so that a block's work stays in the cache
-_LONE_BYTES = 2**25  # past this, memory matters more than vector lanes
 # Set while tracing code that autodiff will not enter, which can then take shortcuts.
 VALUES_ONLY = jax.make_user_context(default_value=False)
-
-
-def select(condition: Bool[Array, "..."], yes: Tree, no: Tree) -> Tree:
-    """`where` on pytrees. The condition's axes are the leaves' leading ones."""
-
-    def pick(a: Array, b: Array) -> Array:
-        trailing = tuple(range(condition.ndim, jnp.ndim(a)))
-        return jnp.where(jnp.expand_dims(condition, trailing), a, b)
-
-    return jax.tree.map(pick, yes, no)
-
-
-def zero_unless(condition: Bool[Array, "..."], array: Array) -> Array:
-    return select(condition, array, jnp.zeros((), array.dtype))
-
-
-def take(tree: Tree, index: Any) -> Tree:
-    """Index the leading axis of every leaf."""
-    return jax.tree.map(lambda leaf: leaf[index], tree)
-
-
-def put(tree: Tree, index: Any, values: Tree) -> Tree:
-    """Set entries along the leading axis of every leaf. An index past the end sets nothing."""
-    return jax.tree.map(lambda leaf, value: leaf.at[index].set(value, mode="drop"), tree, values)
-
-
-def repeat(tree: Tree, count: int) -> Tree:
-    return jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (count, *leaf.shape)), tree)
 
 
 def ranks(values: Shaped[Array, " slots"]) -> Int[Array, " slots"]:
@@ -67,15 +34,6 @@ def descending(values: Shaped[Array, " slots"]) -> Int[Array, " slots"]:
     """The indices that put the values in falling order."""
     slots = jnp.arange(len(values), dtype=jnp.int32)
     return jnp.zeros_like(slots).at[ranks(values)].set(slots, unique_indices=True)
-
-
-def bytes_of(tree: Any) -> int:
-    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
-
-
-def zeros_for(function: Callable[..., Tree], *arguments: Any) -> Tree:
-    """A placeholder for the function's result, so that a loop compiles it only in its body."""
-    return jax.tree.map(jnp.zeros_like, jax.eval_shape(function, *arguments))
 
 
 def scan_time(
@@ -182,63 +140,6 @@ def _for_any_member(flags: Bool[Array, " slots"]) -> Bool[Array, " slots"]:
 
 
 _for_any_member.def_vmap(lambda _size, _batched, flags: (_for_any_member(flags.any(0)), False))
-
-
-def in_blocks(
-    function: Callable[[Any], Tree], batch: Any, width: int, count: Int[Array, ""] | int
-) -> Tree:
-    """Apply a function of `width` members to a batch's first `count`. Not for autodiff.
-
-    The last block overlaps the one before it if it must, so nothing is padded.
-    """
-    size = len(jax.tree.leaves(batch)[0])
-    function = jax.jit(function)  # so that its shapes come from the same trace
-
-    def block(first: Array | int) -> Tree:
-        return function(jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, first, width), batch))
-
-    def fill(index: Array, outputs: Tree) -> Tree:
-        update = functools.partial(
-            lax.dynamic_update_slice_in_dim, start_index=index * width, axis=0
-        )
-        return jax.tree.map(update, outputs, block(index * width))
-
-    empty = jax.tree.map(
-        lambda x: jnp.zeros((size, *x.shape[1:]), x.dtype), jax.eval_shape(block, 0)
-    )
-    return lax.fori_loop(0, -(-count // width), fill, empty)
-
-
-def block_width(size: int, member_bytes: int) -> int:
-    """How many of `size` members a CPU should run abreast."""
-    if member_bytes > _LONE_BYTES:
-        return 1
-    fitting = _BLOCK_BYTES // max(member_bytes, 1)
-    return min(size, _MOST_LANES, max(_FEWEST_LANES, 2 ** fitting.bit_length() // 2))
-
-
-def abreast_under_vmap(function: Callable[[Any], Tree]) -> Callable[[Any], Tree]:
-    """The function, which `vmap` on a CPU runs in lanes, a cache-sized block at a time."""
-    if not prefers_sequence() or TRACING_FOR_LANES.value:
-        return function
-    batchable = jax.custom_batching.custom_vmap(function)
-
-    @batchable.def_vmap
-    def _(size: int, batched: list, inputs: Any) -> tuple[Tree, Any]:
-        varying, shared = eqx.partition(inputs, batched[0])
-
-        def member(varying: Any) -> Tree:
-            return function(eqx.combine(varying, shared))
-
-        first = take(varying, 0)
-        width = block_width(size, max(2 * bytes_of(first), bytes_of(jax.eval_shape(member, first))))
-        if width < _FEWEST_LANES:
-            outputs = jax.vmap(member)(varying)
-        else:
-            outputs = in_blocks(in_lanes(member), varying, width, size)
-        return outputs, jax.tree.map(lambda _: True, outputs)
-
-    return jax.named_scope(ABREAST)(batchable)
 
 
 def run_search(search: Callable[[], Tree]) -> Tree:

@@ -13,10 +13,13 @@ from jaxtyping import Array, Float, Int
 from mjls_jax.numerics.fixed_point import find_fixed_point
 from mjls_jax.numerics.implicit import implicit_root
 from mjls_jax.numerics.kernels import Scalar, epsilon_of
-from mjls_jax.numerics.loops import Tree, run_search, select
+from mjls_jax.numerics.loops import Tree, run_search
 from mjls_jax.numerics.status import Status, first_fault, overflow_in, unless
+from mjls_jax.numerics.trees import select
 
 Vector = Float[Array, " size"]
+
+ADAM = optax.adam(0.01)  # one object, as each new one compiles again
 
 _POLISH_STEPS = 100
 

@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
+from mjls_jax.numerics.batches import abreast_under_vmap
 from mjls_jax.numerics.implicit import perturbed, unless_zero, with_rule
-from mjls_jax.numerics.loops import VALUES_ONLY, abreast_under_vmap
+from mjls_jax.numerics.loops import VALUES_ONLY
 from mjls_jax.numerics.status import Result, has_failed
 
 Outcome = TypeVar("Outcome", bound=Result)
@@ -46,6 +47,11 @@ def solver(
         return compiled
 
     return decorate
+
+
+def never(result: Result) -> Bool[Array, ""]:
+    """For a solver that is not `differentiable`."""
+    return jnp.zeros_like(result.success)
 
 
 def blank_failure(result: Outcome) -> Outcome:

@@ -6,12 +6,12 @@ from typing import Any
 
 import chex
 import jax
-import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
 from mjls_jax.numerics.kernels import inner, matmul, mix, sandwich, symmetrise
 from mjls_jax.numerics.loops import scan_time
+from mjls_jax.numerics.trees import prepend
 from mjls_jax.passes.system import Chain, ClosedLoop, Stage, System, add_constant
 
 Values = Float[Array, "T+1 Z N N"]  # the cost to go is x'Vx, discounted to its own step
@@ -39,7 +39,7 @@ def backward_pass(
     first, (later, records) = scan_time(
         step, system.terminal, (system.discount * chain, inputs), system.horizon, reverse=True
     )
-    return jnp.concatenate([first[None], later]), records
+    return prepend(first, later), records
 
 
 @functools.singledispatch

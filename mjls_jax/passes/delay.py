@@ -20,9 +20,8 @@ class Delay(NamedTuple):
 
     def interleaved(self, even: Array | int, odd: Array | int) -> Array:
         pair = jnp.stack(jnp.broadcast_arrays(even, odd), axis=1)
-        return jnp.broadcast_to(pair, (len(self.places), *pair.shape[1:])).reshape(
-            -1, *pair.shape[2:]
-        )
+        pairs = jnp.broadcast_to(pair, (len(self.places), *pair.shape[1:]))
+        return pairs.reshape(-1, *pair.shape[2:])
 
     def decisions(self, terms: Float[Array, "T Z ..."]) -> Float[Array, "T Z ..."]:
         """A policy's terms. Before the first transition, mode 0 stands for the previous mode."""

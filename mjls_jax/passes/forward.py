@@ -117,6 +117,5 @@ def centred_pass(system: System, loop: ClosedLoop) -> tuple[Moments, Float[Array
     given_mode = divide_or_zero(second, modes[..., None, None])
     residual = given_mode[..., :-1, -1]
     mean = jnp.where(modes[..., None] > 0, system.origin + centre + residual, 0)
-    return Moments(
-        modes, mean, given_mode[..., :-1, :-1] - outer(residual, residual)
-    ), system.at_states(costs)
+    cov = given_mode[..., :-1, :-1] - outer(residual, residual)
+    return Moments(modes, mean, cov), system.at_states(costs)

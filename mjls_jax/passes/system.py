@@ -6,7 +6,6 @@ The origin follows the goal, so a set point far from zero costs no precision.
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
@@ -15,8 +14,8 @@ from mjls_jax.model.policy import Policy
 from mjls_jax.model.problem import Problem
 from mjls_jax.model.quadratic import Quadratic
 from mjls_jax.numerics.kernels import inner, matmul, matvec, mix, outer, sandwich, symmetrise
-from mjls_jax.numerics.loops import Tree
 from mjls_jax.numerics.status import first_fault
+from mjls_jax.numerics.trees import in_precision
 from mjls_jax.passes.delay import Delay, with_action
 
 Chain = Float[Array, "T Z Z"]
@@ -151,9 +150,8 @@ def unfold(system: System) -> System:
         cross=jnp.zeros_like(stored),
     )
     stay = jnp.eye(len(system.modes), dtype=A.dtype)
-    chain = (
-        delay.interleaved(system.modes[None, None], stay[None]).at[delay.places].set(system.chain)
-    )
+    chain = delay.interleaved(system.modes[None, None], stay[None])
+    chain = chain.at[delay.places].set(system.chain)
     terminal, cov = (with_action(x, actions, 2) for x in (system.terminal, system.cov))
     mean = with_action(system.mean, actions, 1)
     return System(stages, chain, terminal, stay[0], mean, cov, discount, system.origin, delay)
@@ -173,18 +171,16 @@ def close(stage: Stage, gain: Array, cov: Array | None = None) -> ClosedLoop:
 def lift_gain(system: System, policy: Policy) -> Gain:
     at_origin = matvec(policy.gain, _before_end(system.origin)) + policy.offset
     gain = _append_column(policy.gain, at_origin)
-    return lift_terms(
-        system, gain if system.delay is None else with_action(gain, gain.shape[-2], 1)
-    )
+    if system.delay is not None:
+        gain = with_action(gain, gain.shape[-2], 1)
+    return lift_terms(system, gain)
 
 
 def lift_terms(system: System, terms: Float[Array, "#T #Z m k"]) -> Array:
     """A policy's terms, at the system's steps."""
-    return (
-        terms
-        if system.delay is None
-        else system.delay.interleaved(system.delay.decisions(terms), 0)
-    )
+    if system.delay is None:
+        return terms
+    return system.delay.interleaved(system.delay.decisions(terms), 0)
 
 
 def close_policy(system: System, policy: Policy) -> ClosedLoop:
@@ -199,7 +195,7 @@ def as_policy(system: System, gain: Gain, cov: Array | None = None) -> Policy:
     offset = gain[..., -1] - matvec(feedback, _before_end(system.origin))
     if cov is None:
         cov = jnp.zeros((*offset.shape, offset.shape[-1]), gain.dtype)
-    return _in_precision_of(gain, Policy(feedback, offset, cov))
+    return in_precision(Policy(feedback, offset, cov), gain.dtype)
 
 
 def as_quadratic(system: System, values: Float[Array, "T+1 Z N N"]) -> Quadratic:
@@ -210,7 +206,7 @@ def as_quadratic(system: System, values: Float[Array, "T+1 Z N N"]) -> Quadratic
     pull = matvec(matrix, system.origin)
     linear = 2 * values[..., :-1, -1]
     constant = values[..., -1, -1] + jnp.sum(system.origin * (pull - linear), axis=-1)
-    return _in_precision_of(values, Quadratic(matrix, linear - 2 * pull, constant))
+    return in_precision(Quadratic(matrix, linear - 2 * pull, constant), values.dtype)
 
 
 def translation(shift: Float[Array, "... n"]) -> Float[Array, "... N N"]:
@@ -247,7 +243,3 @@ def _before_end(path: Array) -> Array:
 
 def _after_start(path: Array) -> Array:
     return path if len(path) == 1 else path[1:]
-
-
-def _in_precision_of(array: Array, tree: Tree) -> Tree:
-    return jax.tree.map(lambda leaf: leaf.astype(array.dtype), tree)

@@ -4,9 +4,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from mjls_jax.control.guided import Gaussian, admit_centre, limited_step, require_exploratory
+from mjls_jax.control.limited import Gaussian, admit_centre, limited_step, require_exploratory
 from mjls_jax.control.nominal import best_reply
-from mjls_jax.model.layout import refuse_oversize
 from mjls_jax.model.options import Limits, read_count, read_dual, read_limits, read_schedule
 from mjls_jax.model.policy import Policy
 from mjls_jax.model.problem import Problem
@@ -17,7 +16,7 @@ from mjls_jax.numerics.status import Result, Status, first_fault, has_failed, un
 from mjls_jax.passes.backward import total_cost
 from mjls_jax.passes.system import Chain, as_policy, close
 from mjls_jax.robust.ball import Budget, RowBudget, admit_ball, read_budget
-from mjls_jax.robust.peak import MAX_STEPS, effort_for, entries_held, worst_chain
+from mjls_jax.robust.peak import MAX_STEPS, effort_for, refuse_long_search, worst_chain
 from mjls_jax.robust.search import DEFAULT_STARTS
 
 
@@ -65,7 +64,7 @@ def alternate(
         starts: as for `worst_case`.
     """
     require_exploratory(problem, policy)
-    refuse_oversize(entries_held(problem), f"A worst case over {problem.horizon} steps")
+    refuse_long_search(problem)
     budget, schedule = read_budget(delta), read_schedule(epsilon, iterations)
     limits, most_starts = read_limits(tol, max_steps), read_count("starts", starts)
     return _alternate(problem, policy, budget, schedule, limits, most_starts, dual=read_dual(dual))
@@ -91,11 +90,8 @@ def _alternate(
         centre, chain = state
         moved, step = limited_step(system, chain, centre, epsilon, step_limits, dual)
         worst = worst_chain(system, ball, close(system.stages, moved.gain, moved.cov), effort)
-        return (moved, worst.chain), (
-            worst.cost,
-            worst.scale,
-            first_fault(step.status, worst.status),
-        )
+        status = first_fault(step.status, worst.status)
+        return (moved, worst.chain), (worst.cost, worst.scale, status)
 
     # An empty first step lets one loop body also find the starting policy's worst chain.
     padded = jnp.pad(schedule, (1, 0))
@@ -114,13 +110,12 @@ def _alternate(
         unless(settled | ~rose, Status.CYCLING),
         unless(settled, Status.MAX_STEPS),
     )
-    policy = as_policy(system, last.gain, last.cov)
     return Alternation(
-        status,
-        jnp.int32(len(schedule)),
-        policy,
-        costs[-1],
-        system.at_transitions(chain),
-        costs[1:],
-        lower_bound,
+        status=status,
+        steps=jnp.int32(len(schedule)),
+        policy=as_policy(system, last.gain, last.cov),
+        cost=costs[-1],
+        chain=system.at_transitions(chain),
+        history=costs[1:],
+        lower_bound=lower_bound,
     )

@@ -8,7 +8,8 @@ from jaxtyping import Array, Bool, Float, Int
 
 from mjls_jax.control.nominal import best_reply
 from mjls_jax.numerics.kernels import Scalar, divide_or_zero, epsilon_of, matmul
-from mjls_jax.numerics.loops import loop_while, select
+from mjls_jax.numerics.loops import loop_while
+from mjls_jax.numerics.trees import select
 from mjls_jax.passes.backward import Values, policy_values, total_cost
 from mjls_jax.passes.forward import Flow, forward_pass
 from mjls_jax.passes.system import Chain, ClosedLoop, System, close

@@ -10,7 +10,8 @@ from jaxtyping import Array, Bool, Float, Int
 
 from mjls_jax.model.layout import Part, laid_out
 from mjls_jax.model.options import read_number
-from mjls_jax.model.values import NON_NEGATIVE, Numbers
+from mjls_jax.model.rules import NON_NEGATIVE
+from mjls_jax.model.values import Numbers
 from mjls_jax.numerics.dual import DualRoot, Optimiser, default_steps, solve_dual, with_derivatives
 from mjls_jax.numerics.entropy import below_best, tilt
 from mjls_jax.numerics.kernels import divide_or_zero, epsilon_of, squared_distances
@@ -112,12 +113,9 @@ def admit_ball(
 ) -> tuple[Ball, Int[Array, ""]]:
     (horizon, modes, _), dtype = system.at_transitions(system.chain).shape, system.chain.dtype
     if isinstance(budget, RowBudget):
-        radii = jnp.broadcast_to(
-            budget.expanded({"T": horizon, "Z": modes}).radii, (horizon, modes)
-        )
-        budget = system.from_transitions(
-            radii.astype(dtype), jnp.ones(system.chain.shape[:2], dtype)
-        )
+        radii = budget.expanded({"T": horizon, "Z": modes}).radii.astype(dtype)
+        unused = jnp.ones(system.chain.shape[:2], dtype)
+        budget = system.from_transitions(jnp.broadcast_to(radii, (horizon, modes)), unused)
     radius, exposed = jnp.asarray(budget, dtype), None
     if system.delay is not None:
         exposed = system.from_transitions(jnp.bool_(True), jnp.zeros((system.horizon, 1, 1), bool))

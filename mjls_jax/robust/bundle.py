@@ -6,7 +6,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from mjls_jax.numerics.kernels import Scalar, epsilon_of
-from mjls_jax.numerics.loops import descending, map_where, put, ranks, repeat
+from mjls_jax.numerics.loops import descending, map_where, ranks
+from mjls_jax.numerics.trees import put, repeat
 from mjls_jax.passes.backward import policy_values, total_cost
 from mjls_jax.passes.system import Chain, Gain, System, close
 from mjls_jax.robust.ascent import Peak, no_peak, overflow_to_infinity
@@ -53,9 +54,8 @@ def join(
     slots = len(wanted)
     # Chains that differ only in rows that they never reach are copies, and cost exactly the same.
     others = jnp.concatenate([jnp.where(bundle.live, costs, -jnp.inf), peaks.cost])
-    same = jnp.abs(others[None] - peaks.cost[:, None]) <= 2 * epsilon_of(costs) * jnp.abs(
-        peaks.cost[:, None]
-    )
+    own = peaks.cost[:, None]
+    same = jnp.abs(others[None] - own) <= 2 * epsilon_of(costs) * jnp.abs(own)
     copies = jnp.any(same & jnp.tri(slots, 2 * slots, slots - 1, dtype=bool), axis=-1)
     wanted &= jnp.isfinite(peaks.cost) & ~copies
     rank = ranks(jnp.where(wanted, peaks.cost, -jnp.inf))

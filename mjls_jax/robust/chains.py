@@ -4,9 +4,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from mjls_jax.model.layout import Layout
+from mjls_jax.model.layout import read_array
 from mjls_jax.model.problem import read_chain
-from mjls_jax.model.values import PROBABILITIES, Numbers, is_traced
+from mjls_jax.model.rules import PROBABILITIES
+from mjls_jax.model.values import Numbers, is_traced
 from mjls_jax.numerics.entropy import below_best, kl_divergence
 
 
@@ -26,7 +27,7 @@ def interpolate_chains(start: Numbers, end: Numbers, weight: Numbers) -> Float[A
     a transition that either chain rules out stays ruled out. A row with no transition left
     raises, or is NaN if traced.
     """
-    weight = Layout((), ()).read("weight", weight, {})
+    weight = read_array("weight", weight, "")
     chain = _interpolate(*_read_pair(start=start, end=end), weight)
     if not is_traced(chain) and jnp.isnan(chain).any():
         row = jnp.argwhere(jnp.isnan(chain[..., 0]))[0].tolist()

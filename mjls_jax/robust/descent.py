@@ -10,8 +10,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from mjls_jax.numerics.kernels import Scalar, divide_or_zero, epsilon_of, matmul
-from mjls_jax.numerics.loops import loop_while, map_where, put, repeat, select, zeros_for
+from mjls_jax.numerics.loops import loop_while, map_where
 from mjls_jax.numerics.status import Status
+from mjls_jax.numerics.trees import put, repeat, select, zeros_for
 from mjls_jax.passes.system import Gain, System, close
 from mjls_jax.robust.ascent import Peak, against, ascend, no_peak
 from mjls_jax.robust.ball import Ball

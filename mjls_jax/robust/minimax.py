@@ -5,8 +5,9 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
-from mjls_jax.numerics.loops import loop_while, repeat, select
+from mjls_jax.numerics.loops import loop_while
 from mjls_jax.numerics.status import Status, first_fault, unless
+from mjls_jax.numerics.trees import repeat, select
 from mjls_jax.passes.system import Gain, System, close
 from mjls_jax.robust.ascent import Peak, no_peak
 from mjls_jax.robust.ball import Ball

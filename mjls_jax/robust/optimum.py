@@ -10,8 +10,9 @@ from jaxtyping import Array, Bool, Float, Int
 
 from mjls_jax.control.nominal import best_reply
 from mjls_jax.model.policy import Policy
-from mjls_jax.numerics.loops import loop_while, select
+from mjls_jax.numerics.loops import loop_while
 from mjls_jax.numerics.status import first_fault, overflow_in
+from mjls_jax.numerics.trees import select
 from mjls_jax.passes.system import Gain, System, lift_gain
 from mjls_jax.robust.ascent import Peak, against_best_reply, ascend
 from mjls_jax.robust.ball import Ball
@@ -20,6 +21,8 @@ from mjls_jax.robust.minimax import minimax, untried
 from mjls_jax.robust.peak import Summit, polish_peak
 from mjls_jax.robust.search import Effort
 from mjls_jax.robust.tie import Tie, distance_moved, tighten, unpolished
+
+POLICY_STEPS = 2000
 
 _LOWER_STEPS = 400
 _MOST_RESTARTS = 3
@@ -107,7 +110,6 @@ def _settle(
 
 
 def _resume(system: System, ball: Ball, start: Start, slots: int) -> tuple[Gain, Bundle]:
-    start = jax.tree.map(lambda leaf: leaf.astype(ball.nominal.dtype), start)
     chains, weights = jax.tree.map(
         lambda leaf: leaf.at[jnp.arange(slots)].get(mode="fill", fill_value=0),
         (start.chains, start.weights),

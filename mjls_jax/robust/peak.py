@@ -6,13 +6,15 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from mjls_jax.model.layout import refuse_oversize
 from mjls_jax.model.options import Limits
 from mjls_jax.model.problem import Problem
 from mjls_jax.numerics.entropy import kl_divergence
 from mjls_jax.numerics.implicit import stationary_value
 from mjls_jax.numerics.kernels import Scalar, epsilon_of
-from mjls_jax.numerics.loops import repeat, run_search, select, take
+from mjls_jax.numerics.loops import run_search
 from mjls_jax.numerics.status import Status, first_fault, overflow_in, unless
+from mjls_jax.numerics.trees import repeat, select, take
 from mjls_jax.passes.system import Chain, ClosedLoop, System
 from mjls_jax.robust.ascent import Peak, Probe, against
 from mjls_jax.robust.ball import Ball
@@ -46,9 +48,9 @@ def effort_for(ball: Ball, limits: Limits, starts: Int[Array, ""]) -> Effort:
     )
 
 
-def entries_held(problem: Problem) -> int:
-    """About how many numbers `worst_chain` keeps in memory."""
-    return 8 * problem.entries_per_pass + 10 * _SLOTS * problem.horizon * problem.num_modes**2
+def refuse_long_search(problem: Problem) -> None:
+    entries = 8 * problem.entries_per_pass + 10 * _SLOTS * problem.horizon * problem.num_modes**2
+    refuse_oversize(entries, f"A worst case over {problem.horizon} steps")
 
 
 def worst_chain(system: System, ball: Ball, loop: ClosedLoop, effort: Effort) -> Worst:

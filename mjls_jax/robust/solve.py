@@ -10,13 +10,14 @@ from mjls_jax.model.policy import Policy
 from mjls_jax.model.problem import Problem
 from mjls_jax.model.values import Numbers, require_type, whole_number
 from mjls_jax.numerics.entropy import kl_divergence
-from mjls_jax.numerics.loops import descending, repeat, run_search, select, take
+from mjls_jax.numerics.loops import descending, run_search
 from mjls_jax.numerics.solver import solver
 from mjls_jax.numerics.status import Result, first_fault
+from mjls_jax.numerics.trees import in_precision, repeat, select, take
 from mjls_jax.passes.system import Chain, admit, as_policy, close
 from mjls_jax.robust.ascent import against, against_best_reply
 from mjls_jax.robust.ball import Budget, RowBudget, admit_ball, read_budget
-from mjls_jax.robust.optimum import Start, find_optimum
+from mjls_jax.robust.optimum import POLICY_STEPS, Start, find_optimum
 from mjls_jax.robust.peak import follow_peak
 from mjls_jax.robust.search import DEFAULT_STARTS, Effort
 from mjls_jax.robust.tie import follow_tie
@@ -56,7 +57,7 @@ def solve_robust(
     init: RobustSolution | None = None,
     *,
     tol: float | None = None,
-    max_steps: int = 2000,
+    max_steps: int = POLICY_STEPS,
     starts: int = DEFAULT_STARTS,
     slots: int | None = None,
 ) -> RobustSolution:
@@ -110,9 +111,8 @@ def _solve_robust(
     tol = limits.tolerance(ball.nominal, double=1e-7, single=1e-4)
     effort, status = Effort(tol, limits.max_steps, starts), first_fault(status, ball_status)
     if start is not None:
-        chains = jax.vmap(system.from_transitions, (0, None))(
-            start.chains.astype(tol.dtype), system.chain
-        )
+        start = in_precision(start, tol.dtype)
+        chains = jax.vmap(system.from_transitions, (0, None))(start.chains, system.chain)
         start = start._replace(chains=chains)
     tie, lower, status, steps = run_search(
         lambda: find_optimum(system, ball, start, effort, status, slots)

@@ -1,13 +1,7 @@
 """Control over an endless horizon, for a known chain or the worst fixed one in a ball."""
 
-import functools
-from typing import NamedTuple
-
-import equinox as eqx
-import jax
 import jax.numpy as jnp
-from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float
 
 from mjls_jax.control.stationary import NEWTON_STEPS, read_model, solve_riccati
 from mjls_jax.model.options import Limits, read_count, read_limits
@@ -16,10 +10,11 @@ from mjls_jax.model.policy import Policy
 from mjls_jax.model.problem import read_delay, read_discount
 from mjls_jax.model.quadratic import Quadratic
 from mjls_jax.model.values import Numbers, require_type
-from mjls_jax.numerics.kernels import Scalar, epsilon_of
-from mjls_jax.numerics.loops import VALUES_ONLY, run_search, select, take, zeros_for
+from mjls_jax.numerics.kernels import Scalar
+from mjls_jax.numerics.loops import run_search
 from mjls_jax.numerics.solver import solver
 from mjls_jax.numerics.status import Result, Status, first_fault, has_failed, overflow_in, unless
+from mjls_jax.numerics.trees import take, with_fields
 from mjls_jax.passes.backward import policy_values, total_cost
 from mjls_jax.passes.stationary import (
     Forms,
@@ -30,27 +25,20 @@ from mjls_jax.passes.stationary import (
 )
 from mjls_jax.passes.system import (
     Chain,
-    ClosedLoop,
     Gain,
     add_constant,
     as_policy,
     as_quadratic,
     close,
 )
-from mjls_jax.robust.ascent import Peak, Probe, climb_on, set_out
-from mjls_jax.robust.ball import Ball, RowBudget, admit_ball
-from mjls_jax.robust.optimum import Start, find_optimum
+from mjls_jax.robust.ball import RowBudget, admit_ball
+from mjls_jax.robust.optimum import POLICY_STEPS
 from mjls_jax.robust.peak import Summit, follow_peak
 from mjls_jax.robust.search import DEFAULT_STARTS, Effort
-from mjls_jax.robust.tie import Tie, follow_tie
+from mjls_jax.robust.tie import follow_tie
+from mjls_jax.robust.widening import growth_of, widen
 
 Model = tuple[Dynamics, Array, Cost, Initial | None, Array]  # with the chain and the discount
-
-_SLOTS = 16
-_RADIUS_STARTS = 16
-_ASCENT_STEPS = 200
-_MOST_ATTEMPTS = 60
-_LEAST_ADVANCE = 1e-3
 
 
 class StationarySolution(Result):
@@ -108,11 +96,10 @@ def solve_stationary(
         require_type("initial", initial, Initial)
     model = dynamics, chain, cost, initial, read_discount(discount)
     if budget is None:
-        return _nominal(
-            model, read_limits(tol, NEWTON_STEPS if max_steps is None else max_steps), delay=delay
-        )
+        limits = read_limits(tol, NEWTON_STEPS if max_steps is None else max_steps)
+        return _nominal(model, limits, delay=delay)
     require_type("budget", budget, RowBudget)
-    limits = read_limits(tol, 2000 if max_steps is None else max_steps)
+    limits = read_limits(tol, POLICY_STEPS if max_steps is None else max_steps)
     return _robust(model, budget, limits, read_count("starts", starts), delay=delay)
 
 
@@ -156,91 +143,13 @@ def _robust(
     effort = Effort(
         limits.tolerance(ball.nominal, double=1e-7, single=1e-4), limits.max_steps, starts
     )
-    found = run_search(lambda: _widen(system, ball, effort, first_fault(status, ball_status)))
+    found = run_search(lambda: widen(system, ball, effort, first_fault(status, ball_status)))
 
     tie = follow_tie(system, ball, found.tie)
     loop = close(system.stages, tie.point.gain)
-    radius = follow_peak(_growth, (system, loop), ball, Summit(found.widest, jnp.bool_(False)))[1]
+    radius = follow_peak(growth_of, (system, loop), ball, Summit(found.widest, jnp.bool_(False)))[1]
     forms = policy_values(system, tie.chain, loop)[-1]
     forms = add_constant(forms, -forms[:, -1, -1])
     result = _report(system, tie.chain, tie.point.gain, forms, radius, found.status, found.steps)
     average = jnp.where(system.is_averaged, tie.cost, result.average_cost)
-    return eqx.tree_at(lambda r: (r.cost, r.average_cost), result, (tie.cost, average))
-
-
-class _Attempt(NamedTuple):
-    tie: Tie
-    widest: Peak  # the chain of largest radius
-    status: Int[Array, ""]
-    steps: Int[Array, ""]
-
-
-class _Widening(NamedTuple):
-    last: _Attempt
-    start: Start
-    safe: Scalar  # the largest share of the radii on which a policy was stable
-    share: Scalar  # the next to try
-    attempts: Int[Array, ""]
-    unfinished: Bool[Array, ""]
-
-
-def _widen(system: Stationary, ball: Ball, effort: Effort, status: Array) -> _Attempt:
-    """Solve on the whole ball or, if the first policy is unstable there, on ever larger parts.
-
-    The worst cost soars near the edge of stability, so each solve pushes that edge outwards.
-    """
-
-    def attempt(share: Scalar, start: Start) -> _Attempt:
-        part = eqx.tree_at(lambda ball: ball.radius, ball, share * ball.radius)
-        tie, _, outcome, steps = find_optimum(system, part, start, effort, status, _SLOTS)
-        widest = _widest(system, close(system.stages, tie.point.gain), part, tie.chain)
-        failure = jnp.where(has_failed(outcome), outcome, unless(widest.cost < 1, Status.OVERFLOW))
-        return _Attempt(tie, widest, first_fault(failure, outcome), steps)
-
-    def advance(state: _Widening) -> _Widening:
-        last, start, safe, share, count, _ = state
-        now = attempt(share, start)
-        stable, (gain, chains, weights) = ~has_failed(now.status), now.tie.point
-        start = select(stable, Start(as_policy(system, gain), chains, weights, stable), start)
-        further = jnp.where(stable, jnp.minimum(3 * share - 2 * safe, 1), (safe + share) / 2)
-        safe = jnp.where(stable, share, safe)
-        hopeful = (stable | (now.status == int(Status.OVERFLOW))) & (count < _MOST_ATTEMPTS)
-        again = hopeful & (safe < 1) & (stable | (further - safe > _LEAST_ADVANCE * further))
-        now = now._replace(steps=last.steps + now.steps)
-        return _Widening(now, start, safe, further, count + 1, again)
-
-    zero = jnp.zeros_like(effort.tol)
-    gain = jnp.zeros((*system.chain.shape[:2], *system.stages.B.mT.shape[2:]), zero.dtype)
-    chains = jnp.zeros((_SLOTS, *system.chain.shape), zero.dtype)
-    start = Start(as_policy(system, gain), chains, chains[:, 0, 0, 0], jnp.bool_(False))
-    untried = zeros_for(attempt, zero, start)
-    state = _Widening(untried, start, zero, zero + 1, jnp.int32(0), jnp.bool_(True))
-    found, _, safe, *_ = lax.while_loop(lambda state: state.unfinished, advance, state)
-    short = (safe < 1) & (~has_failed(found.status) | (found.status == int(Status.OVERFLOW)))
-    return found._replace(status=first_fault(unless(~short, Status.UNSTABILISABLE), found.status))
-
-
-def _growth(system: Stationary, loop: ClosedLoop) -> Probe:
-    def probe(chain: Chain) -> tuple[Scalar, Chain]:
-        with VALUES_ONLY(False):
-            return jax.value_and_grad(functools.partial(mean_square_radius, system))(chain, loop)
-
-    return probe
-
-
-def _widest(system: Stationary, loop: ClosedLoop, ball: Ball, worst: Chain) -> Peak:
-    """Ascents from the costliest chain, from a pull towards each mode, and from random chains."""
-    modes, dtype = worst.shape[-1], worst.dtype
-    pulls = jnp.broadcast_to(3 * jnp.eye(modes, dtype=dtype)[:, None, None], (modes, *worst.shape))
-    noise = 2 * jax.random.logistic(jax.random.key(0), (_RADIUS_STARTS, *worst.shape), dtype)
-    wild = jax.nn.softmax(jnp.concatenate([pulls, noise]), where=ball.nominal[None] > 0)
-    starts, tol = jnp.concatenate([worst[None], wild]), jnp.asarray(epsilon_of(worst) ** 0.6, dtype)
-
-    def ascend(start: tuple[Chain, Bool[Array, ""]]) -> Peak:
-        climb = set_out(ball, *start)
-        return climb_on(_growth(system, loop), ball, climb, tol, _ASCENT_STEPS, _ASCENT_STEPS)[
-            0
-        ].peak
-
-    peaks = lax.map(ascend, (starts, jnp.arange(len(starts)) == 0))
-    return take(peaks, jnp.argmax(peaks.cost))
+    return with_fields(result, cost=tie.cost, average_cost=average)

@@ -10,7 +10,8 @@ from jaxtyping import Array, Bool, Float
 from mjls_jax.numerics import kernels
 from mjls_jax.numerics.implicit import stationary_value
 from mjls_jax.numerics.kernels import Scalar
-from mjls_jax.numerics.loops import map_where, put, repeat, select, zeros_for
+from mjls_jax.numerics.loops import map_where
+from mjls_jax.numerics.trees import put, repeat, select, zeros_for
 from mjls_jax.passes.system import Chain, Gain, System, close
 from mjls_jax.robust.ascent import against
 from mjls_jax.robust.ball import Ball, are_twins

@@ -2,7 +2,6 @@
 
 from jaxtyping import Array, Float
 
-from mjls_jax.model.layout import refuse_oversize
 from mjls_jax.model.options import Limits, read_count, read_dual, read_limits
 from mjls_jax.model.policy import Policy
 from mjls_jax.model.problem import Problem
@@ -12,7 +11,7 @@ from mjls_jax.numerics.solver import solver
 from mjls_jax.numerics.status import Result, first_fault
 from mjls_jax.passes.system import Chain, admit_pair, close_policy
 from mjls_jax.robust.ball import Budget, RowBudget, admit_ball, read_budget
-from mjls_jax.robust.peak import MAX_STEPS, effort_for, entries_held, worst_chain
+from mjls_jax.robust.peak import MAX_STEPS, effort_for, refuse_long_search, worst_chain
 from mjls_jax.robust.search import DEFAULT_STARTS
 
 
@@ -54,7 +53,7 @@ def worst_case(
     """
     require_type("problem", problem, Problem)
     require_type("policy", policy, Policy)
-    refuse_oversize(entries_held(problem), f"A worst case over {problem.horizon} steps")
+    refuse_long_search(problem)
     limits, most_starts = read_limits(tol, max_steps), read_count("starts", starts)
     return _worst_case(
         problem, policy, read_budget(delta), limits, most_starts, dual=read_dual(dual)

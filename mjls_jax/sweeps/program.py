@@ -13,7 +13,9 @@ from jax.extend.core import jaxprs_in_params
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from mjls_jax.numerics import loops
+from mjls_jax.numerics.batches import ABREAST, block_width, in_blocks
 from mjls_jax.numerics.lanes import in_lanes
+from mjls_jax.numerics.trees import bytes_of, take
 from mjls_jax.sweeps.members import Columns, Member, as_data
 
 _CPU_BYTES = 2**22  # of members and results in a chunk, which then stays in the cache
@@ -79,15 +81,13 @@ class Program:
             return 1
         # The terms of a product are summed as they are made, and never stored.
         stored = [e.outvars for e in _equations(self.jaxpr.jaxpr) if e.primitive.name != "mul"]
-        sizes = [
-            loops.bytes_of([v.aval for v in each if hasattr(v.aval, "size")]) for each in stored
-        ]
-        return loops.block_width(room, max(sizes, default=0))
+        sizes = [bytes_of([v.aval for v in each if hasattr(v.aval, "size")]) for each in stored]
+        return block_width(room, max(sizes, default=0))
 
     @functools.cached_property
     def iterates(self) -> bool:
         """Whether some members can take far longer than others."""
-        return any(e.primitive.name == "while" for e in _equations(self.jaxpr.jaxpr, loops.ABREAST))
+        return any(e.primitive.name == "while" for e in _equations(self.jaxpr.jaxpr, ABREAST))
 
     def _compile(self, capacity: int) -> Any:
         width = self._width(capacity // self.mesh.size)
@@ -96,10 +96,10 @@ class Program:
             if width > 1:
                 mapped = in_lanes if loops.prefers_sequence() else jax.vmap
                 return mapped(functools.partial(self._single, arrays))(columns)
-            return [leaf[None] for leaf in self._single(arrays, loops.take(columns, 0))]
+            return [leaf[None] for leaf in self._single(arrays, take(columns, 0))]
 
         def run(arrays: Any, columns: list, count: Any) -> list:
-            return loops.in_blocks(functools.partial(block, arrays), columns, width, count)
+            return in_blocks(functools.partial(block, arrays), columns, width, count)
 
         specs = (PartitionSpec(), PartitionSpec("members"), PartitionSpec())
         if self.mesh.size > 1:
@@ -112,7 +112,7 @@ class Program:
 
     def _fitting(self) -> int:
         """How many members one device takes at a time, as a power of 2."""
-        each = loops.bytes_of((self.member.stored, self.result.stored))
+        each = bytes_of((self.member.stored, self.result.stored))
         memory = (self.mesh.devices[0].memory_stats() or {}).get("bytes_limit")
         if memory:
             trial = self._compile(self.mesh.size * _TRIAL_WIDTH).memory_analysis()

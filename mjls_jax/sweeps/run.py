@@ -10,6 +10,7 @@ from tqdm import tqdm
 
 from mjls_jax.model.values import whole_number
 from mjls_jax.numerics import loops
+from mjls_jax.numerics.trees import bytes_of
 from mjls_jax.sweeps.directory import Directory
 from mjls_jax.sweeps.hosts import Hosts
 from mjls_jax.sweeps.identity import digest_arrays, digest_function
@@ -52,7 +53,7 @@ def sweep(
     if chunk_size is not None:
         chunk_size = min(whole_number("chunk_size", chunk_size), max(size, 1))
     program, arrays = program_for(fn, member, chunk_size)
-    result_bytes = loops.bytes_of(program.result.stored)
+    result_bytes = bytes_of(program.result.stored)
     if size * result_bytes > MAX_RESULT_BYTES:
         raise ValueError(
             f"The results would take {size * result_bytes / 2**30:.0f} GiB; the limit is "

@@ -26,7 +26,11 @@ def exit_value(passive, cost, terminal, final, risk=0.0):
         matrix = (np.exp(-kappa * cost)[:, None] * passive)[inner]
         rhs = matrix[:, terminal] @ np.exp(-kappa * value[terminal])
     solved = np.linalg.solve(np.eye(inner.sum()) - matrix[:, inner], rhs)
-    value[inner] = solved if kappa == 0 else -np.log(solved) / kappa
+    if kappa:
+        # Where the goal is out of reach, pivoting can leave round-off in place of 0.
+        steps = np.eye(len(rhs)) + matrix[:, inner]
+        solved = -np.log(solved * (np.linalg.matrix_power(steps, len(rhs)) @ rhs > 0)) / kappa
+    value[inner] = solved
     return value
 
 
