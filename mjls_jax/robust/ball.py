@@ -13,7 +13,7 @@ from mjls_jax.model.options import read_number
 from mjls_jax.model.rules import NON_NEGATIVE
 from mjls_jax.model.values import Numbers
 from mjls_jax.numerics.dual import DualRoot, Optimiser, default_steps, solve_dual, with_derivatives
-from mjls_jax.numerics.entropy import below_best, tilt
+from mjls_jax.numerics.entropy import below_best, kl_divergence, tilt
 from mjls_jax.numerics.kernels import divide_or_zero, epsilon_of, squared_distances
 from mjls_jax.numerics.status import Status, unless
 from mjls_jax.passes.system import Chain, System
@@ -81,6 +81,14 @@ class Ball(eqx.Module):
         at_rest = jnp.all(at_rest | (self.nominal == 0), axis=-1, keepdims=True)
         inertia = jnp.where(at_rest, 0, price * lax.stop_gradient(worth))
         return self.best(advantages + inertia * log_ratio, guess, inertia=inertia)[0]
+
+    def pulled_in(self, chain: Chain) -> Chain:
+        """A chain in the ball, on the line to the nominal. The KL is convex along that line."""
+        chain = chain if self.exposed is None else jnp.where(self.exposed, chain, self.nominal)
+        kl = kl_divergence(chain, self.nominal)
+        kl = kl if self.radius.ndim else kl.sum(keepdims=True)
+        share = jnp.where(kl > self.radius, self.radius / kl, 1)[..., None]
+        return self.nominal + share * (chain - self.nominal)
 
     def worth(self, beta: Array) -> Array:
         """α times the radius: to first order, leaving a share unspent loses that share of this."""

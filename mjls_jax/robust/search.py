@@ -4,6 +4,7 @@ Ascents run abreast, in sprints of a few steps. After each sprint, those that ha
 lost hope give their lanes to new starts, so that no ascent waits for a slower one.
 """
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -13,17 +14,19 @@ from jaxtyping import Array, Bool, Float, Int
 
 from mjls_jax.numerics.kernels import Scalar
 from mjls_jax.numerics.lanes import in_lanes
-from mjls_jax.numerics.loops import descending, fold_where, put, repeat, select, take
+from mjls_jax.numerics.loops import descending, fold_where
+from mjls_jax.numerics.trees import put, repeat, select, take
 from mjls_jax.passes.system import ClosedLoop, System
 from mjls_jax.robust.ascent import Climb, Peak, against, climb_on, no_peak, set_out
 from mjls_jax.robust.ball import Ball, are_twins
-from mjls_jax.robust.starts import DRAWS_PER_SEARCH, draw_start
+from mjls_jax.robust.starts import DRAWS_PER_SEARCH, draw_start, rare_transitions
 
 DEFAULT_STARTS = 512
 
 _SPRINT = 4
 _FEWEST_STARTS = 32
 _STARTS_PER_PEAK = 32
+_RARE_WORTH = 3  # a peak that relies on a rare transition earns the starts of this many
 _PROMISING = 0.3  # peaks within this fraction of the highest earn starts, and are varied
 _MOST_VARIED = 24
 _HOPELESS = 0.02  # an ascent is dropped once its gap is this fraction of its deficit
@@ -82,11 +85,14 @@ def search(
         promising = jnp.minimum(_is_promising(known.cost, known).sum(), _MOST_VARIED)
         # Later attempts go further along the sequence, and so do not repeat earlier ones.
         draws = numbers - seed_count + DRAWS_PER_SEARCH * (attempt % 16)
-        fresh = jax.vmap(draw_start, (None, 0, None, None, None, None))(
+        fresh, near = jax.vmap(draw_start, (None, 0, None, None, None, None))(
             key, draws, ball.nominal, known.chain, descending(known.cost), promising
         )
+        fresh = select(near, jax.vmap(ball.pulled_in)(fresh), fresh)
         starts = select(from_seed, seeds[seed_order[numbers % slots]], fresh)
-        climbs = select(begins, jax.vmap(set_out, (None, 0, 0))(ball, starts, from_seed), climbs)
+        climbs = select(
+            begins, jax.vmap(set_out, (None, 0, 0))(ball, starts, from_seed | near), climbs
+        )
         return _State(archive, climbs, busy | begins, begun + begins.sum(dtype=jnp.int32))
 
     def run(climb: Climb, busy: Array) -> tuple[Climb, Array]:
@@ -105,7 +111,9 @@ def search(
         own = peaks.cost[:, None]
         outdone = jnp.any(twins & jnp.where(earlier, known[None] >= own, known[None] > own), -1)
         ended = ~climbing | (peaks.gap < _HOPELESS * (known.max() - peaks.cost))
-        archive = fold_where(_record, archive, busy & ended & ~outdone, (peaks, positions))
+        archive = fold_where(
+            functools.partial(_record, ball), archive, busy & ended & ~outdone, (peaks, positions)
+        )
         return _State(archive, climbs, busy & ~ended & ~outdone, begun)
 
     empty = repeat(no_peak(ball), slots)
@@ -131,7 +139,7 @@ def _with_running(recorded: Peak, running: Peak, busy: Bool[Array, " lanes"]) ->
     return jax.tree.map(lambda *leaves: jnp.concatenate(leaves), recorded, running)
 
 
-def _record(archive: _Archive, found: tuple[Peak, Array]) -> _Archive:
+def _record(ball: Ball, archive: _Archive, found: tuple[Peak, Array]) -> _Archive:
     """Let a peak displace its twin or, if it has none, the lowest in the archive."""
     peak, position = found
     known = archive.peaks.cost
@@ -140,7 +148,8 @@ def _record(archive: _Archive, found: tuple[Peak, Array]) -> _Archive:
     slot = jnp.where(peak.cost > known[slot], slot, len(known))
     peaks, positions = put((archive.peaks, archive.positions), slot, found)
     novel = ~twins.any() & _is_promising(peak.cost, peaks)
-    return _Archive(peaks, positions, archive.distinct + novel.astype(jnp.int32))
+    worth = jnp.where(rare_transitions(peak.chain, ball.nominal).any(), _RARE_WORTH, 1)
+    return _Archive(peaks, positions, archive.distinct + (novel * worth).astype(jnp.int32))
 
 
 def _is_promising(cost: Array, peaks: Peak) -> Array:

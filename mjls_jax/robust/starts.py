@@ -15,6 +15,7 @@ from mjls_jax.passes.system import Chain
 DRAWS_PER_SEARCH = 1024
 
 _FIRST_APART = 32
+_RARE = 100  # a chain that makes a transition this much likelier relies on a rare one
 _LONGEST_WINDOW = 64  # over more steps, a wild chain's gradient overflows or says little
 
 # Multiples of these fill the unit cube evenly, so that even a few starts are of every kind.
@@ -28,8 +29,11 @@ def draw_start(
     peaks: Float[Array, "slots T Z Z"],
     promising: Int[Array, " slots"],
     count: Int[Array, ""],
-) -> Chain:
-    """Half explore afresh. Half vary one of the first `count` peaks that `promising` lists."""
+) -> tuple[Chain, Bool[Array, ""]]:
+    """A start, and whether it is near enough to the ball to be climbed from.
+
+    Half explore afresh. Half vary one of the first `count` peaks that `promising` lists.
+    """
     horizon, dtype = len(nominal), nominal.dtype
     steps = jnp.arange(horizon, dtype=dtype)
     kind, width, place, rank, drift, change = (number.astype(dtype) * _STRIDES.astype(dtype)) % 1
@@ -64,7 +68,31 @@ def draw_start(
     other = peaks[promising[(change * count.astype(dtype)).astype(jnp.int32)]]
     crossed = jnp.where(window(jnp.ceil((horizon - 1) * width), first + horizon), other, peak)
     varied = jnp.where(late & (number % 4 == 3), crossed, varied)
-    return jnp.where((number % 2 == 0) | (count == 0), fresh, varied)
+    rerouting = late & (number % 4 == 1) & (count > 0) & rare_transitions(peak, nominal).any()
+    rerouted = _rerouted(peak, nominal, jnp.where(drift < 0.2, -1, first).astype(jnp.int32), change)
+    varied = jnp.where(rerouting, rerouted, varied)
+    return jnp.where((number % 2 == 0) | (count == 0), fresh, varied), rerouting
+
+
+def rare_transitions(chain: Chain, nominal: Chain) -> Chain:
+    """The chain's probabilities where the nominal's are far lower, and 0 elsewhere."""
+    return jnp.where(chain > _RARE * nominal, chain, 0)
+
+
+def _rerouted(peak: Chain, nominal: Chain, step: Int[Array, ""], source: Float[Array, ""]) -> Chain:
+    """The attack that follows a rare transition, begun at a new step (or −1) from a random mode.
+
+    Each such beginning has a peak of its own. The cost is then a product of small probabilities,
+    and a step along its gradient would upset their balance, so this start keeps it.
+    """
+    rare, steps, modes = rare_transitions(peak, nominal), *map(jnp.arange, nominal.shape[:2])
+    entry, _, fault = jnp.unravel_index(jnp.argmax(rare), rare.shape)
+    step = jnp.where(step < 0, entry, step)
+    row = (fault + 1 + (source * (len(modes) - 1)).astype(fault.dtype)) % len(modes)
+    later = steps - step + entry
+    follows = ((steps > step) & (later < len(steps)))[:, None, None]
+    chain = jnp.where(follows, peak[jnp.clip(later, 0, len(steps) - 1)], nominal)
+    return chain.at[step, row].add(rare.max() * ((modes == fault) - nominal[step, row]))
 
 
 def _wild_chain(
