@@ -13,6 +13,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from scipy import sparse
 
 from mjls_jax.files.atomic import write_atomically
 from mjls_jax.files.keys import refuse_unknown
@@ -32,6 +33,20 @@ from mjls_jax.passes.forward import Moments
 FORMAT = 1
 
 
+class _Sparse(eqx.Module):
+    """A SciPy CSR array, as it is stored."""
+
+    data: Any
+    indices: Any
+    indptr: Any
+    shape: tuple[int, int] = eqx.field(static=True)
+
+    def to_scipy(self) -> sparse.csr_array:
+        matrix = sparse.csr_array(tuple(map(np.array, jax.tree.leaves(self))), self.shape)
+        matrix.check_format()
+        return matrix
+
+
 def _family(kind: Any) -> Iterator[type]:
     if kind.__module__.startswith("mjls_jax."):
         yield kind
@@ -45,7 +60,8 @@ def _kinds() -> dict[str, type]:
     roots = *jump_linear, *Task.__subclasses__(), Transitions, Gaussians, Grid
     prefixes = {"lmdp": "lmdp.", "mixtures": "mixtures."}
     kinds = [kind for root in roots for kind in _family(root)]
-    return {prefixes.get(kind.__module__.split(".")[1], "") + kind.__name__: kind for kind in kinds}
+    named = {prefixes.get(x.__module__.split(".")[1], "") + x.__name__: x for x in kinds}
+    return named | {"csr_array": _Sparse}
 
 
 def write_archive(path: Path, obj: Any) -> None:
@@ -61,6 +77,8 @@ def write_archive(path: Path, obj: Any) -> None:
         if eqx.is_array_like(value) and place:
             arrays[".".join(place)] = np.asarray(value)
             return ".".join(place)
+        if isinstance(value, sparse.csr_array) and place:
+            value = _Sparse(value.data, value.indices, value.indptr, value.shape)
         if type(value) not in names:
             what = ".".join(("obj", *place))
             raise TypeError(
@@ -103,9 +121,10 @@ def read_archive(path: Path) -> Any:
         refuse_unknown(entry, static)
         if missing := set(static) - set(entry):
             raise ValueError(f"its {kind.__name__} lacks {min(missing)!r}.")
-        return unchecked(
+        built = unchecked(
             kind, **{name: (_frozen if static[name] else build)(entry[name]) for name in static}
         )
+        return built.to_scipy() if isinstance(built, _Sparse) else built
 
     obj = build(layout)
     refuse_unknown(arrays, used)

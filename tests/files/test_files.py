@@ -194,3 +194,11 @@ def test_a_plain_matlab_workspace(tmp_path):
     path.write_bytes(path.read_bytes()[:300])
     with pytest.raises(ValueError, match="truncated"):
         mj.load(path)
+
+
+def test_shortest_paths_keep_their_sparse_policy(tmp_path):
+    paths = mj.lmdp.shortest_paths([[0, 1, 3], [0, 0, 1], [0, 0, 0]], 2, sharpness=1.0)
+    mj.save(tmp_path / "paths", paths)
+    loaded = mj.load(tmp_path / "paths")
+    assert_allclose(loaded.distance, paths.distance, rtol=0)
+    assert_allclose(loaded.policy.toarray(), paths.policy.toarray(), rtol=0)
