@@ -76,6 +76,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         failure, code = options.run(options), 1
     except (ValueError, TypeError, OverflowError, OSError, ImportError) as error:
         failure, code = str(error), 2
+    except (MemoryError, jax.errors.JaxRuntimeError) as error:
+        failure, code = f"the job failed: {error}" if error.args else "out of memory", 1
     except KeyboardInterrupt:
         failure, code = "interrupted", 130
     if failure is None:
