@@ -1,6 +1,6 @@
 """Expectation-maximisation for hidden modes, from several starts at once."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,9 +9,9 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from mjls_jax.learn.regression import Design, Regression
 from mjls_jax.numerics import kernels
-from mjls_jax.numerics.batches import abreast_under_vmap
 from mjls_jax.numerics.kernels import Scalar, matvec, solve_general
 from mjls_jax.numerics.lanes import in_lanes
+from mjls_jax.numerics.loops import map_where
 from mjls_jax.numerics.trees import select, take
 
 _LARGEST_IN_LANES = 2**13  # regressors, beyond which BLAS is faster
@@ -44,7 +44,7 @@ def posterior(design: Design, opens: Bool[Array, " N"], model: Model) -> Posteri
     log_densities = design.log_densities(model.regression)
     top = log_densities.max(0, keepdims=True)
     densities, closes = jnp.exp(log_densities - top), jnp.roll(opens, -1)
-    predicted, future = abreast_under_vmap(_messages)((densities, model.chain, model.first, closes))
+    predicted, future = _messages(densities, model.chain, model.first, closes)
 
     evidence, ahead = jnp.sum(predicted * densities, 0, keepdims=True), densities * future
     ahead /= jnp.sum(predicted * ahead, 0, keepdims=True)
@@ -53,9 +53,10 @@ def posterior(design: Design, opens: Bool[Array, " N"], model: Model) -> Posteri
     return Posterior(jnp.sum(jnp.log(evidence) + top), predicted * ahead, counts)
 
 
-def _messages(inputs: tuple[Array, ...]) -> tuple[Float[Array, "Z N"], Float[Array, "Z N"]]:
+def _messages(
+    densities: Array, chain: Array, first: Array, closes: Array
+) -> tuple[Float[Array, "Z N"], Float[Array, "Z N"]]:
     """The forward and the backward recursion have one form, so they share a loop."""
-    densities, chain, first, closes = inputs
     # A last row of ones gives the total, by which each step divides.
     moves = jnp.pad(jnp.stack([chain.T, chain]), ((0, 0), (0, 1), (0, 0)), constant_values=1)
     afresh = jnp.stack([first, jnp.ones_like(first)])
@@ -143,11 +144,14 @@ def search(
         sound = (seen.modes.sum(-1).min() >= settings.least) & jnp.isfinite(seen.log_likelihood)
         return maximised(design, opens, model, seen, settings), seen.log_likelihood, sound
 
-    mapped: Any = in_lanes if design.regressors.size <= _LARGEST_IN_LANES else jax.vmap
+    def improve_all(models: Model, running: Array) -> tuple[Model, Array, Array]:
+        if design.regressors.size <= _LARGEST_IN_LANES:
+            return in_lanes(improve)(models)
+        return map_where(improve, running, models, (models, running * tol, running))
 
     def step(state: _Starts) -> _Starts:
         kept, models, history, sound, running, count = state
-        improved, values, fine = mapped(improve)(models)
+        improved, values, fine = improve_all(models, running)
         last = history[jnp.maximum(count - 1, 0)]
         # A step that round-off would turn into a loss is not taken.
         taken = running & (values >= last)

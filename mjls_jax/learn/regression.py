@@ -53,7 +53,8 @@ class Design(NamedTuple):
         weighted = weights[:, None] * self.regressors[None]
         gram, totals = matmul(weighted, self.regressors.T), weights.sum(-1)[:, None, None]
         gram = kernels.add_diagonal(gram, 8 * eps * kernels.diagonal(gram) + kernels.tiny_of(gram))
-        coefficients = old + kernels.solve_definite(gram, matmul(weighted, self.errors(old).mT)).mT
+        pull = matmul(weights[:, None] * self.errors(old), self.regressors.T)
+        coefficients = old + kernels.solve_definite(gram, pull.mT).mT
 
         errors = self.errors(coefficients)
         scatter = matmul(weights[:, None] * errors, errors.mT)
@@ -69,7 +70,8 @@ class Design(NamedTuple):
         least = (16 * eps) ** 2 * sizes + kernels.tiny_of(sizes)
         floor = 8 * eps * kernels.diagonal(model.noise) + least[None]
         white = kernels.whitener(kernels.add_diagonal(model.noise, lax.stop_gradient(floor)))
-        distances = jnp.sum(matmul(white, self.errors(model.coefficients)) ** 2, axis=1)
+        whitened = matmul(white, self.errors(model.coefficients)).mT
+        distances = kernels.dot(whitened, whitened)
         return log_density(white, jnp.zeros_like(floor))[:, None] - distances / 2
 
     def dynamics(self, model: Regression) -> Dynamics:

@@ -70,9 +70,10 @@ def read_pairs(states: Numbers, next_states: Numbers, size: int) -> tuple[Array,
 def _updated(learnt: tuple[States, Array], state: Array, target: Scalar, kappa: Scalar) -> tuple:
     """z ← (1 − rate)·z + rate·target, in the log domain."""
     value, visits = learnt
-    rate = _PATIENCE / (_PATIENCE + visits[state].astype(value.dtype))
+    visits = visits.at[state].add(1)  # first, or XLA copies the whole array to keep the old count
+    rate = _PATIENCE / (_PATIENCE - 1 + visits[state].astype(value.dtype))
     mixed = soft_mean(jnp.stack([1 - rate, rate]), jnp.stack([value[state], target]), kappa)
-    return value.at[state].set(mixed), visits.at[state].add(1)
+    return value.at[state].set(mixed), visits
 
 
 def _unlearnt(terminal: Array, final_cost: States) -> tuple[States, Array]:

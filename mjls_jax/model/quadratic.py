@@ -1,13 +1,14 @@
 """Quadratic functions of the state."""
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
 from mjls_jax.model.rules import FINITE, checked
 from mjls_jax.model.values import Numbers, real_array
-from mjls_jax.numerics.kernels import inner, matvec, symmetrise
+from mjls_jax.numerics.kernels import dot, inner, matvec, symmetrise
 
 
 class Quadratic(eqx.Module):
@@ -39,13 +40,11 @@ class Quadratic(eqx.Module):
 
     def __call__(self, state: Numbers) -> Float[Array, "..."]:
         """The value at a state. Its leading axes broadcast against the function's."""
-        state = jnp.atleast_1d(real_array("state", state)).astype(self.matrix.dtype)
-        size = self.matrix.shape[-1]
+        state, size = real_array("state", state), self.matrix.shape[-1]
+        state = state[None] if state.ndim == 0 else state
         if state.shape[-1] != size:
             raise ValueError(f"state has shape {state.shape}, but its last axis must be {size}.")
-        state, vector = jnp.broadcast_arrays(state, self.vector)
-        varying = jnp.sum(state * (matvec(self.matrix, state) + vector), axis=-1)
-        return varying + jnp.broadcast_to(self.constant, varying.shape)
+        return _value_at(self, state)
 
     def slope(self, state: Float[Array, "... n"]) -> Float[Array, "... n"]:
         """The gradient at a state."""
@@ -57,3 +56,10 @@ class Quadratic(eqx.Module):
     ) -> Float[Array, "..."]:
         """The expected value, for a state with these moments."""
         return self(mean) + inner(*jnp.broadcast_arrays(self.matrix, cov))
+
+
+@jax.jit
+def _value_at(function: Quadratic, state: Float[Array, "... n"]) -> Float[Array, "..."]:
+    state, vector = jnp.broadcast_arrays(state.astype(function.matrix.dtype), function.vector)
+    varying = dot(state, matvec(function.matrix, state) + vector)
+    return varying + jnp.broadcast_to(function.constant, varying.shape)

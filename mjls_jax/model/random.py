@@ -1,5 +1,7 @@
 """Random problems, for tests and sweeps."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import PRNGKeyArray
@@ -19,8 +21,12 @@ def random_problem(
     the simplex. The initial mean has N(0, 2²) entries, with covariance 0.1·I and uniform modes.
     The noise is 0.01·I, Q and the terminal weight are I, and R is 0.1·I.
     """
-    modes, states = whole_number("modes", modes), whole_number("states", states)
-    actions = whole_number("actions", actions)
+    names = "modes", "states", "actions", "horizon"
+    return _drawn(key, *map(whole_number, names, (modes, states, actions, horizon)))
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
+def _drawn(key: PRNGKeyArray, modes: int, states: int, actions: int, horizon: int) -> Problem:
     keys = jax.random.split(key, 5)
     dynamics = Dynamics(
         A=jax.random.normal(keys[0], (modes, states, states)) / states**0.5,

@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float
 
 from mjls_jax.numerics import kernels
 from mjls_jax.numerics.entropy import log_normalise
-from mjls_jax.numerics.kernels import inner, matmul, matvec, outer, sandwich
+from mjls_jax.numerics.kernels import inner, matmul, matvec, sandwich
 from mjls_jax.numerics.trees import zero_unless
 
 Matrix = Float[Array, "... n n"]
@@ -31,10 +31,12 @@ class Components(NamedTuple):
     def collapsed(self) -> "Components":
         """One component, without its axis, that has the same total weight and moments."""
         log_shares, log_total = log_normalise(self.log_weights)
-        shares = jnp.exp(log_shares)[..., None]
-        mean = jnp.sum(shares * self.means, axis=-2)
+        shares = jnp.exp(log_shares)
+        mean = matvec(self.means.mT, shares)
         gaps = self.means - mean[..., None, :]
-        cov = jnp.sum(shares[..., None] * (self.covs + outer(gaps, gaps)), axis=-3)
+        within = matmul(shares[..., None, :], self.covs.reshape(*shares.shape, -1))
+        between = matmul((shares[..., None] * gaps).mT, gaps)
+        cov = within.reshape(between.shape) + kernels.symmetrise(between)
         return Components(log_total, mean, cov)
 
     def padded(self, size: int) -> "Components":
@@ -70,8 +72,9 @@ class Components(NamedTuple):
 
 def log_density(white: Matrix, gap: Vector) -> Float[Array, "..."]:
     """At `gap` from the mean, given the covariance's whitener."""
-    terms = jnp.log(kernels.diagonal(white)) - math.log(2 * math.pi) / 2
-    return jnp.sum(-(matvec(white, gap) ** 2) / 2 + lax.broadcast_to_rank(terms, gap.ndim), axis=-1)
+    peak = jnp.sum(jnp.log(kernels.diagonal(white)) - math.log(2 * math.pi) / 2, axis=-1)
+    whitened = matvec(white, gap)
+    return lax.broadcast_to_rank(peak, gap.ndim - 1) - kernels.dot(whitened, whitened) / 2
 
 
 def narrowing(shrink: Matrix) -> Float[Array, "..."]:

@@ -18,16 +18,12 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from mjls_jax.numerics.lanes import TRACING_FOR_LANES
+from mjls_jax.numerics.products import matmul
 
 Scalar = Float[Array, ""]
 
-_LARGEST_UNROLLED_SUM = 3
-_LARGEST_FUSED_SUM = 16
-_LONGEST_FUSED_ROW = 512
-_LARGEST_SIDE_IN_LANES = 32
 _LARGEST_UNROLLED_FACTOR = 4
-_LARGEST_UNROLLED_DETERMINANT = 8
+_LARGEST_UNROLLED_DETERMINANT = 12
 
 
 def epsilon_of(array: Array) -> float:
@@ -55,28 +51,12 @@ def _add(terms: Iterable[Array]) -> Array:
     return functools.reduce(operator.add, terms)
 
 
-@jax.jit
-def matmul(a: Float[Array, "... i k"], b: Float[Array, "... k j"]) -> Float[Array, "... i j"]:
-    """`a @ b` at full precision, which GPUs do not give by default."""
-    rank = max(a.ndim, b.ndim)
-    a, b = lax.broadcast_to_rank(a, rank), lax.broadcast_to_rank(b, rank)
-    terms, lanes = a.shape[-1], TRACING_FOR_LANES.value
-    # XLA fuses an unrolled product into the next, and redoes it for every use of an entry. That
-    # pays only while launching a kernel costs more than the arithmetic.
-    if terms <= (1 if lanes else _LARGEST_UNROLLED_SUM):
-        return _add(
-            lax.slice_in_dim(a, k, k + 1, axis=-1) * lax.slice_in_dim(b, k, k + 1, axis=-2)
-            for k in range(terms)
-        )
-    shortest_side = min(*a.shape[-2:], b.shape[-1])
-    small = terms <= _LARGEST_FUSED_SUM and b.shape[-1] <= _LONGEST_FUSED_ROW
-    if small or (lanes and shortest_side <= _LARGEST_SIDE_IN_LANES):
-        return jnp.sum(a[..., None] * b[..., None, :, :], axis=-2)
-    return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
-
-
 def matvec(a: Float[Array, "... i k"], x: Float[Array, "... k"]) -> Float[Array, "... i"]:
     return matmul(a, x[..., None])[..., 0]
+
+
+def dot(x: Float[Array, "... k"], y: Float[Array, "... k"]) -> Float[Array, "..."]:
+    return matvec(x[..., None, :], y)[..., 0]
 
 
 def sandwich(a: Float[Array, "... i k"], s: Float[Array, "... k k"]) -> Float[Array, "... i i"]:

@@ -11,7 +11,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from mjls_jax.numerics.fixed_point import find_fixed_point
-from mjls_jax.numerics.implicit import implicit_root
+from mjls_jax.numerics.implicit import implicit_root, stationary_value
 from mjls_jax.numerics.kernels import (
     Scalar,
     divide_or_zero,
@@ -73,11 +73,12 @@ def perron_root(operator: Operator, inside: Vector) -> Scalar:
         return _root_by_arnoldi(operator, inside)
     matrix = _matrix_of(operator, inside)
     radius = _spectral_radius(lax.stop_gradient(matrix))
-    if VALUES_ONLY.value:
-        return radius
-    # Other eigenvalues can be as large, and their phases would enter the derivative.
-    shifted = _squared(matrix + radius * jnp.eye(len(matrix), dtype=matrix.dtype))[0]
-    return radius + (shifted - lax.stop_gradient(shifted))
+
+    def shifted(matrix: Matrix, radius: Scalar) -> Scalar:
+        """Other eigenvalues can be as large, and their phases would enter the derivative."""
+        return _squared(matrix + radius * jnp.eye(len(matrix), dtype=matrix.dtype))[0]
+
+    return stationary_value(radius, shifted, matrix, radius)
 
 
 @jax.custom_batching.sequential_vmap  # two batched LAPACK calls at once can deadlock

@@ -1,7 +1,5 @@
 """Sampled trajectories."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
@@ -11,7 +9,7 @@ from mjls_jax.model.policy import Policy
 from mjls_jax.model.problem import Problem
 from mjls_jax.model.values import Numbers, require_type, whole_number
 from mjls_jax.numerics.entropy import pick
-from mjls_jax.numerics.kernels import matvec, square_root
+from mjls_jax.numerics.kernels import dot, matmul, matvec, square_root
 from mjls_jax.numerics.loops import scan_time
 from mjls_jax.numerics.solver import solver
 from mjls_jax.numerics.status import Result, first_fault, overflow_in
@@ -61,28 +59,20 @@ def _simulate(
         status = first_fault(status, modes_status(system, recorded))
     modes = _draw_modes(mode_key, system, recorded, samples)
 
-    def draw(key: PRNGKeyArray, root: Array) -> Array:
-        return matvec(root, jax.random.normal(key, root.shape[:-1], root.dtype))
-
-    def form(left: Array, matrix: Array, right: Array) -> Array:
-        return jnp.sum(left * matvec(matrix, right), axis=-1)
-
-    def in_mode(terms: Any, mode: Array) -> Any:
-        # Clipping lets a mode axis of size 1 serve every mode.
-        return jax.tree.map(lambda term: term.at[mode].get(mode="clip"), terms)
+    def draw(key: PRNGKeyArray, roots: Array, mode: Array) -> Array:
+        noise = jax.random.normal(key, (samples, roots.shape[-1]), roots.dtype)
+        return _applied(roots, mode, noise)
 
     def step(x: Array, current: tuple) -> tuple[Array, tuple[Array, Array, Array]]:
-        key, mode, seen, (stage, rule) = current
-        stage, (gain, spread) = in_mode(stage, mode), in_mode(rule, seen)
+        key, mode, seen, ((A, B, noise, Q, R, cross), (gain, spread)) = current
         action_key, noise_key = jax.random.split(key)
-        action = matvec(gain, x) + draw(action_key, spread)
-        cost = (
-            form(x, stage.Q, x) + form(action, stage.R, action) + 2 * form(x, stage.cross, action)
-        )
-        later = matvec(stage.A, x) + matvec(stage.B, action) + draw(noise_key, stage.noise)
+        action = _applied(gain, seen, x) + draw(action_key, spread, seen)
+        cost = dot(x, _applied(Q, mode, x) + 2 * _applied(cross, mode, action))
+        cost += dot(action, _applied(R, mode, action))
+        later = _applied(A, mode, x) + _applied(B, mode, action) + draw(noise_key, noise, mode)
         return later, (x, action, cost)
 
-    first = system.mean[modes[0]] + draw(start_key, square_root(system.cov)[modes[0]])
+    first = system.mean[modes[0]] + draw(start_key, square_root(system.cov), modes[0])
     stages = system.stages._replace(noise=square_root(system.stages.noise))
     terms = stages, (lift_gain(system, policy), square_root(policy.cov))
     seen = jnp.pad(modes, ((problem.mode_delay, 0), (0, 0)))[: system.horizon]
@@ -90,7 +80,7 @@ def _simulate(
     last, (path, actions, costs) = scan_time(step, first, inputs, system.horizon)
 
     states = jnp.concatenate([path, last[None]])[..., :-1] + system.origin
-    costs = jnp.concatenate([costs, form(last, system.terminal[modes[-1]], last)[None]])
+    costs = jnp.concatenate([costs, dot(last, _applied(system.terminal, modes[-1], last))[None]])
     totals = jnp.sum(system.weights[:, None] * costs, axis=0)
     return Simulation(
         status=first_fault(status, overflow_in(totals, states)),
@@ -100,6 +90,18 @@ def _simulate(
         modes=modes.T,
         costs=totals,
     )
+
+
+def _applied(
+    matrices: Float[Array, "#Z i k"], mode: Int[Array, " samples"], x: Float[Array, "samples k"]
+) -> Float[Array, "samples i"]:
+    """Each sample times the matrix of its mode. Clipping lets one matrix serve every mode."""
+    modes, rows, columns = matrices.shape
+    if modes > 2 * columns:
+        return matvec(matrices.at[mode].get(mode="clip"), x)
+    # With few modes, one product for all of them beats fetching a matrix for each sample.
+    every = matmul(x, matrices.reshape(-1, columns).T).reshape(-1, modes, rows)
+    return jnp.take_along_axis(every, mode[:, None, None], axis=1, mode="clip")[:, 0]
 
 
 def _draw_modes(

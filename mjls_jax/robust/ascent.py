@@ -51,8 +51,9 @@ def no_peak(ball: Ball) -> Peak:
 
 def scores_of(system: System, flow: Flow, values: Values) -> Scores:
     """The gradient of the cost in the chain."""
-    after, later = (x.reshape(*x.shape[:2], -1) for x in (flow.after, values[1:]))
-    return system.weights[1:, None, None] * matmul(after, later.mT)
+    # Row by row, as XLA stores the terms of any sum that has more than 32.
+    by_row = matmul(flow.after.swapaxes(1, 2), jnp.moveaxis(values[1:], 1, -1))
+    return system.weights[1:, None, None] * by_row.sum(1)
 
 
 def scale_of(cost: Scalar, chain: Chain, scores: Scores) -> Scalar:

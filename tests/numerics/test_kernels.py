@@ -7,14 +7,13 @@ from mjls_jax.numerics import kernels
 from tests.systems import covariances
 
 # Both sides of each size at which a kernel changes its method.
-SIZES = [1, 2, 3, 4, 5, 16, 17]
+SIZES = [1, 2, 3, 4, 5, 12, 13]
 
 
 @pytest.mark.parametrize("size", SIZES)
-def test_matmul_broadcasts_like_numpy(size):
-    rng = np.random.default_rng(size)
-    a, b = rng.normal(size=(3, 1, 2, size)), rng.normal(size=(4, size, 3))
-    assert_allclose(kernels.matmul(a, b), a @ b, atol=1e-13)
+def test_log_det(size):
+    a = covariances(np.random.default_rng(size), 3, size)
+    assert_allclose(kernels.log_det(jnp.asarray(a)), np.linalg.slogdet(a)[1], atol=1e-12)
 
 
 @pytest.mark.parametrize("size", SIZES)

@@ -68,6 +68,16 @@ def test_a_wider_search_finds_no_worse_chain(kind, seed):
     )
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [62, 357, 389])
+def test_a_rare_fault_is_tried_at_other_steps_and_from_other_modes(seed):
+    problem = family(seed, "rare", *SIZES["rare"])
+    found = mj.solve_robust(problem, 3.0)
+    assert_consistent(problem, 3.0, found)
+    worst = reference.Adversary(problem, found.policy).wide_search(3.0, 1000)
+    assert max(worst, mj.worst_case(problem, found.policy, 3.0).cost) <= found.cost * (1 + 1e-3)
+
+
 # In 15 and 55 the worst corner keeps the first modes apart. In 97 the polish exposes one.
 @pytest.mark.parametrize("seed", [15, 55, 97])
 def test_with_budget_to_spare_no_corner_of_the_ball_is_worse(seed):

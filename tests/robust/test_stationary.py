@@ -94,3 +94,14 @@ def test_gradients_in_the_radius():
     assert_allclose(
         jax.grad(outputs)(0.1), (outputs(0.1 + 1e-5) - outputs(0.1 - 1e-5)) / 2e-5, rtol=1e-5
     )
+
+
+@pytest.mark.slow
+def test_a_first_policy_that_is_unstable_in_the_ball_is_led_to_a_stable_one():
+    A = np.array([[[0, 1], [0.7, 0.7]], [[1.6, -1.2], [-0.6, -1.3]]])
+    B = np.array([[[-0.1], [1]], [[0], [0.5]]])
+    dynamics = mj.Dynamics(A, B, noise=1)
+    found = mj.solve_stationary(dynamics, CHAIN, mj.Cost(1, 1), budget=mj.RowBudget(1.0))
+    assert found.success
+    widest = max(growth(A, B, found.policy.gain[0], chain) for chain in ball(1.0))
+    assert widest <= found.radius * (1 + 1e-6) < 1
