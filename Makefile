@@ -25,6 +25,7 @@ bench: $(INSTALLED)
 	$(BIN)/python -m pip install --quiet --editable '.[bench]'
 	$(BIN)/python -m benchmarks.compare
 	$(BIN)/python -m benchmarks.speed
+	$(BIN)/python -m benchmarks.interfaces
 	$(BIN)/python -m benchmarks.mixtures
 	$(BIN)/python -m benchmarks.lmdp
 	$(BIN)/python -m benchmarks.deployment

@@ -45,7 +45,7 @@ def _time(job, large):
     first, expected = timed(job.call, *members[0])
     assert not np.isnan(expected).any()
     cells = [first, _milliseconds(job.call, members)]
-    members = jax.device_put(members)
+    members, megabytes = jax.device_put(members), ""
     batch = jax.tree.map(lambda *leaves: jnp.stack(leaves), *members)
     for name, function, inputs in (
         ("jit", job.call, members),
@@ -57,17 +57,19 @@ def _time(job, large):
             continue
         first, compiled = timed(lambda f=function, x=inputs[0]: jax.jit(f).lower(*x).compile())
         found = compiled(*inputs[0])
+        if name == "jit":
+            megabytes = compiled.memory_analysis().temp_size_in_bytes / 1e6
         if name == "grad":
             assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(found))
             cells += [_milliseconds(compiled, inputs), first]
         else:
             np.testing.assert_allclose(found[0] if name == "vmap" else found, expected, 1e-5, 1e-9)
             cells.append(_milliseconds(compiled, inputs) * len(inputs) / len(members))
-    return cells
+    return [*cells, megabytes]
 
 
 def _table(named):
-    row("function", "size", "first call, s", "bare, ms", "jit", "vmap", "grad", "its first call, s")
+    row("function", "size", "first, s", "bare, ms", "jit", "vmap", "grad", "its first, s", "MB")
     for name, job in named.items():
         for large in (False, True) if re.search(os.environ.get("ONLY", ""), name) else ():
             row(name, "large" if large else "small", *_time(job, large))

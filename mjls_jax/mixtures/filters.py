@@ -157,7 +157,8 @@ def _run(
     measurements = rows("measurements", measurements, "p", MEASURED)
     sizes["T"] = len(measurements) if measurements.ndim == 2 else 1
     actions = None if actions is None else rows("actions", actions, "m", FINITE)
-    entries = sizes["T"] * (states + sizes["p"] + chain.shape[-1]) ** 2
+    modes = chain.shape[-1]
+    entries = modes * (2 * sizes["T"] + 8 * modes) * (states + 1) ** 2 + measurements.size
     refuse_oversize(entries, f"Filtering {sizes['T']} measurements")
     return _filter(dynamics, chain, sensor, initial, measurements, actions, reduce=reduce)
 

@@ -1,6 +1,7 @@
 """Gaussian mixtures of a fixed size."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -91,6 +92,8 @@ class Mixture(eqx.Module):
         state = state[..., None] if size == 1 and state.shape[-1:] != (1,) else state
         if state.shape[-1:] != (size,):
             raise ValueError(f"state has shape {state.shape}, but its last axis must be {size}.")
+        pairs = math.prod(np.broadcast_shapes((*state.shape[:-1], 1), self.weights.shape))
+        refuse_oversize(3 * pairs, "The density of every component at every state")
         return _log_prob(self, state)
 
     def sample(self, key: PRNGKeyArray, shape: int | Sequence[int] = ()) -> Float[Array, "... n"]:

@@ -33,9 +33,10 @@ def matmul(a: Float[Array, "... i k"], b: Float[Array, "... k j"]) -> Float[Arra
     """`a @ b` at full precision, which GPUs do not give by default. Leading axes broadcast."""
     rank, dtype = max(a.ndim, b.ndim), jnp.result_type(a, b)
     a, b = (lax.broadcast_to_rank(x.astype(dtype), rank) for x in (a, b))
-    # Lanes and meshes have rules for JAX's own primitives only.
-    lanes = TRACING_FOR_LANES.value
-    if not lanes and jax.sharding.get_abstract_mesh().empty:
+    # Lanes, and the types that a mesh gives to arrays, have rules for JAX's own primitives only.
+    lanes, explicit = TRACING_FOR_LANES.value, jax.sharding.get_abstract_mesh().explicit_axes
+    alike = jax.typeof(a).manual_axis_type == jax.typeof(b).manual_axis_type
+    if alike and not lanes and not explicit:
         return _product.bind(a, b)
     if _is_small(a, b) or (lanes and min(*a.shape[-2:], b.shape[-1]) <= _LARGEST_SIDE_IN_LANES):
         return jnp.sum(_terms(a, b), axis=-2) if a.shape[-1] > 1 else a * b

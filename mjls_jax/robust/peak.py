@@ -49,7 +49,7 @@ def effort_for(ball: Ball, limits: Limits, starts: Int[Array, ""]) -> Effort:
 
 
 def refuse_long_search(problem: Problem) -> None:
-    entries = 8 * problem.entries_per_pass + 10 * _SLOTS * problem.horizon * problem.num_modes**2
+    entries = 14 * problem.entries_per_pass + 10 * _SLOTS * problem.horizon * problem.num_modes**2
     refuse_oversize(entries, f"A worst case over {problem.horizon} steps")
 
 
