@@ -25,6 +25,8 @@ from mjls_jax.robust.worst_case import WorstCase, worst_case
 from mjls_jax.sweeps.directory import read_sweep
 from mjls_jax.sweeps.run import sweep
 
+__version__ = "0.1.0"
+
 __all__ = [
     "Alternation",
     "Cost",

@@ -1,9 +1,9 @@
 """Finished chunks on disk. docs/sweeps.md gives the format."""
 
-import importlib.metadata
 import json
 import os
 import re
+import sys
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -35,7 +35,7 @@ class Directory:
             "arrays": {name: {"shape": x.shape, "dtype": x.dtype.name} for name, x in leaves},
             "batch": batch,
             "function": function,
-            "versions": {name: importlib.metadata.version(name) for name in ("mjls_jax", "jax")}
+            "versions": {name: sys.modules[name].__version__ for name in ("mjls_jax", "jax")}
             | {"backend": jax.default_backend()},
         }
         self.path.mkdir(parents=True, exist_ok=True)
