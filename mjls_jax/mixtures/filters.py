@@ -108,6 +108,7 @@ def as_belief(initial: Initial, num_modes: int, num_states: int) -> Mixture:
     """`initial` in the shape of an estimate's `belief`, to start the carry of a `lax.scan`."""
     require_type("initial", initial, Initial)
     modes, states = whole_number("num_modes", num_modes), whole_number("num_states", num_states)
+    refuse_oversize((modes * states) ** 2, f"A belief over {modes} modes")
     initial = initial.expanded({"Z": modes, "n": states})
     first = jnp.eye(1, modes, dtype=initial.modes.dtype)
     return unchecked(
