@@ -27,6 +27,7 @@ nav:
   - lmdp.md
   - files.md
   - thesis.md
+  - limits.md
   - benchmarks.md
   - api.md
   - architecture.md

@@ -58,30 +58,34 @@ class Policy(Part):
 
         A time or mode that is out of range raises, or gives NaN if it is traced.
         """
-        self._refuse_batch()
+        _refuse_batch(self)
         state, size = real_array("state", state), self.gain.shape[-1]
         state = state[None] if state.ndim == 0 else state
         if state.shape[-1] != size:
             raise ValueError(f"state has shape {state.shape}, but its last axis must be {size}.")
-        t, mode = read_index("t", t, self._count(0)), read_index("mode", mode, self._count(1))
+        t, mode = map(read_index, ("t", "mode"), (t, mode), _counts(self))
         return _act(self, t, mode, state, key)
 
     def admitted(self, sizes: Sizes, dtype: Any) -> tuple[Self, Int[Array, ""]]:
         """The policy in a problem's precision, and a status that says whether it is valid."""
-        self._refuse_batch()
+        _refuse_batch(self)
         given = in_precision(self, dtype).expanded(sizes)
         return given.normalised(), unless(given.is_valid(), Status.INVALID_POLICY)
 
-    def _count(self, axis: int) -> int | None:
-        size = max(leaf.shape[axis] for leaf in (self.gain, self.offset, self.cov))
-        return size if size > 1 else None
 
-    def _refuse_batch(self) -> None:
-        if self.gain.ndim > 4:
-            raise ValueError(
-                f"This is a stacked batch of policies (gain has shape {self.gain.shape}), but one "
-                "is wanted. Map over the batch with jax.vmap."
-            )
+# Not methods: Equinox makes a module of each bound method, which a control loop would feel.
+def _counts(policy: Policy) -> list[int | None]:
+    """How many times and modes the policy has terms for, or `None` if one serves for all."""
+    sizes = map(max, policy.gain.shape[:2], policy.offset.shape[:2], policy.cov.shape[:2])
+    return [size if size > 1 else None for size in sizes]
+
+
+def _refuse_batch(policy: Policy) -> None:
+    if policy.gain.ndim > 4:
+        raise ValueError(
+            f"This is a stacked batch of policies (gain has shape {policy.gain.shape}), but one "
+            "is wanted. Map over the batch with jax.vmap."
+        )
 
 
 @jax.jit
@@ -99,5 +103,5 @@ def _act(
     if key is not None:
         noise = jax.random.normal(key, action.shape, action.dtype)
         action += matvec(square_root(current(policy.cov)), noise)
-    exists = in_range(t, policy._count(0)) & in_range(mode, policy._count(1))
+    exists = jnp.logical_and(*map(in_range, (t, mode), _counts(policy)))
     return action * jnp.where(exists, 1, jnp.nan)[..., None]

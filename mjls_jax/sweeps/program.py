@@ -52,14 +52,19 @@ class Program:
     def __call__(self, arrays: Any, columns: Columns) -> Columns:
         count, devices = len(columns[0]), self.mesh.size
         share, room = -(-count // devices), self.capacity // devices
-        # Each device gets an equal share at the head of its room; the last member fills the rest.
-        if count < self.capacity:
-            rows = np.arange(devices)[:, None] * share + np.minimum(np.arange(room), share - 1)
-            columns = [column.take(rows.ravel(), axis=0, mode="clip") for column in columns]
-        columns = [
-            column.astype(leaf.dtype, copy=False)
-            for column, leaf in zip(columns, self.member.stored, strict=True)
-        ]
+        # Each device gets an equal share at the head of its room. A member fills the last block.
+        width = self.least_chunk // devices
+        read = np.arange(min(-(-share // width) * width, room))
+        rows = np.arange(devices)[:, None] * share + np.minimum(read, share - 1)
+
+        def placed(column: np.ndarray, leaf: jax.ShapeDtypeStruct) -> np.ndarray:
+            if count == self.capacity:
+                return column.astype(leaf.dtype, copy=False)
+            rooms = np.empty((devices, room, *leaf.shape), leaf.dtype)
+            rooms[:, : len(read)] = column.take(rows, axis=0, mode="clip")
+            return rooms.reshape(self.capacity, *leaf.shape)
+
+        columns = list(map(placed, columns, self.member.stored))
         with jax.enable_x64(self.precision):  # which a new thread does not inherit
             outputs = [np.asarray(x) for x in self._compiled(arrays, columns, np.int32(share))]
         shares = [x.reshape(devices, room, *x.shape[1:])[:, :share] for x in outputs]
