@@ -53,7 +53,7 @@ def _time(job, large):
         ("grad", _gradient(job.call), members),
     ):
         if name not in job.interfaces:
-            cells.append("")
+            cells += ["", ""] if name == "grad" else [""]
             continue
         first, compiled = timed(lambda f=function, x=inputs[0]: jax.jit(f).lower(*x).compile())
         found = compiled(*inputs[0])

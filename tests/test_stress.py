@@ -9,6 +9,7 @@ from scipy import special
 import mjls_jax as mj
 from mjls_jax import lmdp, mixtures
 from tests import reference
+from tests.cases import marked
 from tests.systems import covariances, sparse_chain, wild
 
 SHAPES = [(2, 2, 1, 7), (1, 3, 2, 30), (3, 1, 2, 12), (4, 5, 2, 10), (3, 3, 1, 25)]
@@ -146,11 +147,9 @@ def bellman(seed, shape, rtol):
 CHECKS = [nominal, limited_step, worst_case, robust, stationary, forecast, tilt, bellman]
 
 
-@pytest.mark.parametrize("check", CHECKS)
-@pytest.mark.parametrize("double", [True, False], ids=["float64", "float32"])
-@pytest.mark.parametrize(
-    "shape", [SHAPES[0], *(pytest.param(x, marks=pytest.mark.slow) for x in SHAPES[1:])], ids=str
-)
+@pytest.mark.parametrize("check", marked(CHECKS, slow=[worst_case, robust]))
+@pytest.mark.parametrize("double", marked([False, True], slow=[True]))
+@pytest.mark.parametrize("shape", marked(SHAPES, slow=SHAPES[1:]), ids=str)
 def test_a_success_is_right(shape, double, check):
     with jax.enable_x64(double):
         assert sum(bool(check(seed, shape, ACCURACY[double])) for seed in range(12)) >= 8
