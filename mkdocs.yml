@@ -29,5 +29,6 @@ nav:
   - thesis.md
   - limits.md
   - benchmarks.md
+  - timings.md
   - api.md
   - architecture.md
