@@ -121,7 +121,7 @@ def read_archive(path: Path) -> Any:
         refuse_unknown(entry, static)
         if missing := set(static) - set(entry):
             raise ValueError(f"its {kind.__name__} lacks {min(missing)!r}.")
-        built = unchecked(
+        built: Any = unchecked(
             kind, **{name: (_frozen if static[name] else build)(entry[name]) for name in static}
         )
         return built.to_scipy() if isinstance(built, _Sparse) else built
