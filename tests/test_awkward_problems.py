@@ -12,7 +12,9 @@ BASE, DELTA, _ = cases.robust_case("no_saddle")
 A, B, OFFSET = (np.asarray(x[0]) for x in (BASE.dynamics.A, BASE.dynamics.B, BASE.dynamics.offset))
 MEAN, CHAIN, EYE = np.asarray(BASE.initial.mean[0]), np.asarray(BASE.chain[0]), np.eye(2)
 PRECISIONS = pytest.mark.parametrize(
-    ("double", "tolerance"), [(True, 1e-6), (False, 1e-3)], ids=["float64", "float32"]
+    ("double", "tolerance"),
+    [pytest.param(True, 1e-6, marks=pytest.mark.slow), (False, 1e-3)],
+    ids=["float64", "float32"],
 )
 
 

@@ -61,9 +61,7 @@ def differences(function, inputs, direction, step=1e-5):
 
 @pytest.mark.parametrize(
     "name",
-    cases.marked(
-        CALLS, slow=["evaluate", "policy_step", "guided_search", "worst_case", "alternate"]
-    ),
+    cases.marked(CALLS, slow=set(CALLS) - {"solve"}),
 )
 def test_both_modes_agree_with_differences(name):
     solver, *inputs = CALLS[name]

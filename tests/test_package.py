@@ -94,6 +94,7 @@ def test_programs_stay_on_the_device_in_float32_with_products_at_full_precision(
     assert all("HIGHEST" in product for product in products)
 
 
+@pytest.mark.slow
 def test_new_values_never_trace_or_compile_again():
     def run(seed, budget, **options):
         problem = family(seed)

@@ -37,6 +37,7 @@ def test_two_hills():
     assert_allclose(costs, [4.607, 5.202, 5.347, 5.476, 6.104], atol=1e-3)
 
 
+@pytest.mark.slow
 def test_the_car_on_a_hill():
     problem, _, grid, _ = mj.examples.car_on_a_hill()
     found = lmdp.solve_sparse(problem)

@@ -100,6 +100,7 @@ def test_a_mixture_that_cannot_fit_is_refused():
         forecast(problem, mj.Policy([[0, 0]]), 2**50)
 
 
+@pytest.mark.slow
 def test_a_policy_step_measures_its_kl_under_the_given_forward_pass():
     robust = functools.partial(forecast, components=2, alpha=20.0)
     found = mj.policy_step(PROBLEM, POLICY, 1.0, forward=robust)

@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 from numpy.testing import assert_allclose
 
 import mjls_jax as mj
@@ -10,6 +11,7 @@ def run(name, epsilon, iterations=60):
     return mj.alternate(problem, mj.Policy.gaussian(problem), delta, epsilon, iterations), wanted
 
 
+@pytest.mark.slow
 def test_it_converges_to_a_saddle_point():
     found, wanted = run("saddle", 1.0)
     assert found.success

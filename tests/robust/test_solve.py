@@ -199,6 +199,7 @@ def test_failures_name_their_cause():
         mj.solve_robust(problem.replace(horizon=10**6), 3.0)
 
 
+@pytest.mark.slow
 def test_a_warm_start_reaches_the_same_answer_in_fewer_steps():
     problem, delta, _ = cases.robust_case("flat_ridge")
     earlier, cold = mj.solve_robust(problem, 1.02 * delta), mj.solve_robust(problem, delta)
