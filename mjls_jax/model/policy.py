@@ -11,7 +11,7 @@ from mjls_jax.model.layout import Part, Sizes, laid_out
 from mjls_jax.model.options import read_number
 from mjls_jax.model.problem import Problem
 from mjls_jax.model.rules import COVARIANCE
-from mjls_jax.model.values import Numbers, real_array, require_type
+from mjls_jax.model.values import Numbers, read_state, require_type
 from mjls_jax.numerics.kernels import matvec, square_root
 from mjls_jax.numerics.status import Status, unless
 from mjls_jax.numerics.trees import in_precision
@@ -59,10 +59,7 @@ class Policy(Part):
         A time or mode that is out of range raises, or gives NaN if it is traced.
         """
         _refuse_batch(self)
-        state, size = real_array("state", state), self.gain.shape[-1]
-        state = state[None] if state.ndim == 0 else state
-        if state.shape[-1] != size:
-            raise ValueError(f"state has shape {state.shape}, but its last axis must be {size}.")
+        state = read_state(state, self.gain.shape[-1])
         t, mode = map(read_index, ("t", "mode"), (t, mode), _counts(self))
         return _act(self, t, mode, state, key)
 

@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from mjls_jax.model.rules import FINITE, checked
-from mjls_jax.model.values import Numbers, real_array
+from mjls_jax.model.values import Numbers, read_state, real_array
 from mjls_jax.numerics.kernels import dot, inner, matvec, symmetrise
 
 
@@ -40,11 +40,7 @@ class Quadratic(eqx.Module):
 
     def __call__(self, state: Numbers) -> Float[Array, "..."]:
         """The value at a state. Its leading axes broadcast against the function's."""
-        state, size = real_array("state", state), self.matrix.shape[-1]
-        state = state[None] if state.ndim == 0 else state
-        if state.shape[-1] != size:
-            raise ValueError(f"state has shape {state.shape}, but its last axis must be {size}.")
-        return _value_at(self, state)
+        return _value_at(self, read_state(state, self.matrix.shape[-1]))
 
     def slope(self, state: Float[Array, "... n"]) -> Float[Array, "... n"]:
         """The gradient at a state."""

@@ -48,6 +48,15 @@ def real_array(name: str, value: Any) -> AnyArray:
     return array
 
 
+def read_state(state: Numbers, size: int) -> AnyArray:
+    """States along the last axis. One number is a state of size 1."""
+    state = real_array("state", state)
+    state = state[None] if state.ndim == 0 else state
+    if state.shape[-1] != size:
+        raise ValueError(f"state has shape {state.shape}, but its last axis must be {size}.")
+    return state
+
+
 def whole_number(name: str, value: Any, least: int = 1) -> int:
     """A size or count. It fixes shapes, so it cannot be traced."""
     if is_traced(value):
