@@ -116,7 +116,13 @@ def tilt(seed, shape, rtol):
     kls = np.einsum("ki,ki->k", shift, np.linalg.solve(old.covs[live], shift[..., None])[..., 0])
     kls += np.trace(ratio, axis1=1, axis2=2) - states - np.linalg.slogdet(ratio)[1]
     kl = special.kl_div(weights, np.asarray(old.weights, float)).sum() + weights[live] @ kls / 2
-    assert_allclose(kl, epsilon, rtol, atol=rtol / 100)
+    assert_allclose(kl, found.kl, rtol, atol=rtol / 100)
+    if found.alpha > 0:
+        assert_allclose(kl, epsilon, rtol, atol=rtol / 100)
+    else:  # KL may be left over only once the cost is as good as its infimum, 0
+        before = np.sum(matrix * (old.cov + np.outer(old.mean, old.mean)))
+        assert kl < epsilon
+        assert found.cost < rtol * before
     second = covs + means[:, :, None] * means[:, None]
     assert_allclose(found.cost, np.einsum("k,kij,ij", weights, second, matrix), rtol)
     return True

@@ -21,6 +21,7 @@ from mjls_jax.model.values import Numbers, real_array
 from mjls_jax.numerics.kernels import Scalar
 from mjls_jax.numerics.solver import never, solver
 from mjls_jax.numerics.status import Result, Status, first_fault, overflow_in, unless
+from mjls_jax.numerics.trees import select
 
 _PATIENCE = 10  # visits after which a state's learning rate has halved
 
@@ -104,10 +105,10 @@ def _z_learning(key: Array, problem: FirstExit, steps: Array, greedy: bool) -> L
         target = problem.cost[state] + (ahead[0] if greedy else value[later])
         return _updated((value, visits), state, target, kappa), later
 
-    start = _unlearnt(problem.terminal, problem.final_cost), jnp.int32(0)
-    (value, visits), _ = lax.fori_loop(
-        jnp.int32(0), jnp.where(problem.terminal.all(), 0, steps), step, start
-    )
+    # Under vmap, a count that differs by member would copy every array at each step.
+    start = _unlearnt(problem.terminal, problem.final_cost)
+    learnt, _ = lax.fori_loop(jnp.int32(0), steps, step, (start, jnp.int32(0)))
+    value, visits = select(problem.terminal.all(), start, learnt)
     return Learnt(
         first_fault(status, unless(value > -jnp.inf, Status.OVERFLOW)), steps, value, visits
     )

@@ -20,7 +20,7 @@ from mjls_jax.numerics.kernels import (
     matvec,
     solve_general,
 )
-from mjls_jax.numerics.loops import VALUES_ONLY, run_search
+from mjls_jax.numerics.loops import VALUES_ONLY, loop_while, run_search
 
 Vector = Float[Array, " size"]
 Operator = Callable[[Vector], Vector]
@@ -81,6 +81,28 @@ def perron_root(operator: Operator, inside: Vector) -> Scalar:
     return stationary_value(radius, shifted, matrix, radius)
 
 
+def rough_perron_root(operator: Operator, inside: Vector) -> Scalar:
+    """Many times faster, for a search: repeated poles cost more digits, and only a slope holds."""
+    if len(inside) > _LARGEST_MATRIX:
+        return _root_by_arnoldi(operator, inside)
+    matrix, close_enough = _matrix_of(operator, inside), epsilon_of(inside) ** 0.5
+    held = lax.stop_gradient(matrix)
+
+    def square(state: tuple[Matrix, Scalar, Array]) -> tuple[Matrix, Scalar, Array]:
+        power = _normalised(matmul(state[0], state[0]))[0]
+        return power, jnp.abs(power - state[0]).max(), state[2] + 1
+
+    # The shift leaves no other eigenvalue as large, so powers tend to the root's projector.
+    first = _normalised(held + jnp.eye(len(held), dtype=held.dtype))
+    power, _, _ = loop_while(
+        lambda state: (state[1] > close_enough) & (state[2] < _SQUARINGS),
+        square,
+        (first[0], jnp.ones_like(first[1]), jnp.int32(0)),
+    )
+    root = jnp.sum(power * matmul(held, power)) / jnp.sum(power**2)
+    return root + jnp.sum(divide_or_zero(power.T, jnp.trace(power)) * (matrix - held))
+
+
 @jax.custom_batching.sequential_vmap  # two batched LAPACK calls at once can deadlock
 def _spectral_radius(matrix: Matrix) -> Scalar:
     """From the eigenvalues. Squaring would lose most digits where poles are repeated."""
@@ -90,12 +112,16 @@ def _spectral_radius(matrix: Matrix) -> Scalar:
     )
 
 
+def _normalised(matrix: Matrix) -> tuple[Matrix, Scalar]:
+    size = jnp.abs(matrix).max()
+    return divide_or_zero(matrix, size), size
+
+
 def _squared(matrix: Matrix) -> tuple[Scalar, Matrix]:
     """The spectral radius by Gelfand's formula, and a multiple of a very high power."""
 
     def square(power: Matrix, _: None) -> tuple[Matrix, Scalar]:
-        size = jnp.abs(power).max()
-        power = divide_or_zero(power, size)
+        power, size = _normalised(power)
         return matmul(power, power), size
 
     power, sizes = lax.scan(square, matrix, length=_SQUARINGS)

@@ -26,6 +26,7 @@ _LONGEST_FUSED_ROW = 512
 _LARGEST_SIDE_IN_LANES = 32
 _MOST_FUSED_TERMS = 4096  # on a CPU, unless the matrices are tiny
 _LARGEST_TINY_SUM = 7
+_LARGEST_SUM_OF_PRODUCTS = 32  # more are taken as one long product
 
 
 @jax.jit
@@ -74,16 +75,27 @@ def _result_type(a: Any, b: Any) -> Any:
     return jax.make_jaxpr(lambda a, b: a[..., :1] * b[..., :1, :])(a, b).out_avals[0]
 
 
-def _transposed(cotangent: Any, a: Any, b: Any) -> tuple[Array | None, Array | None]:
-    def summed(full: Array, shape: tuple[int, ...]) -> Array:
-        shared = [axis for axis, size in enumerate(shape) if size != full.shape[axis]]
-        return full.sum(shared, keepdims=True)
+def _summed_product(a: Array, b: Array, shape: tuple[int, ...]) -> Array:
+    """The product, summed over the leading axes that `shape` lacks."""
+    leading = jnp.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    shared = [axis for axis, size in enumerate(leading) if size != shape[axis]]
+    if math.prod(leading[axis] for axis in shared) <= _LARGEST_SUM_OF_PRODUCTS:
+        return _product.bind(a, b).sum(shared, keepdims=True)
 
+    def joined(rows: Array) -> Array:
+        rows = jnp.broadcast_to(rows, (*leading, *rows.shape[-2:]))
+        rows = jnp.moveaxis(rows, shared, range(-len(shared), 0))
+        return lax.collapse(rows, rows.ndim - len(shared) - 1)
+
+    return _product.bind(joined(a), joined(b.mT).mT).reshape(shape)
+
+
+def _transposed(cotangent: Any, a: Any, b: Any) -> tuple[Array | None, Array | None]:
     if isinstance(cotangent, ad.Zero):
         return None, None
     if ad.is_undefined_primal(a):
-        return summed(_product.bind(cotangent, b.mT), a.aval.shape), None
-    return None, summed(_product.bind(a.mT, cotangent), b.aval.shape)
+        return _summed_product(cotangent, b.mT, a.aval.shape), None
+    return None, _summed_product(a.mT, cotangent, b.aval.shape)
 
 
 def _batched(operands: Sequence[Array], axes: Sequence[int | None]) -> tuple[Array, int]:

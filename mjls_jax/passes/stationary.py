@@ -9,7 +9,7 @@ from mjls_jax.model.parts import Cost, Dynamics, Initial
 from mjls_jax.model.problem import Problem
 from mjls_jax.numerics import kernels
 from mjls_jax.numerics.kernels import Scalar, matmul, matvec, solve_general
-from mjls_jax.numerics.operators import Operator, Vector, perron_root, settle
+from mjls_jax.numerics.operators import Operator, Vector, perron_root, rough_perron_root, settle
 from mjls_jax.passes.backward import Values, policy_values, total_cost
 from mjls_jax.passes.delay import Delay
 from mjls_jax.passes.forward import Flow, forward_pass
@@ -101,10 +101,13 @@ def carried(system: Stationary, chain: Chain, loop: ClosedLoop, packing: Packing
     return lambda v: packing.pack(policy_values(system.period(packing.unpack(v)), chain, free)[0])
 
 
-def mean_square_radius(system: Stationary, chain: Chain, loop: ClosedLoop) -> Scalar:
+def mean_square_radius(
+    system: Stationary, chain: Chain, loop: ClosedLoop, rough: bool = False
+) -> Scalar:
     """The factor by which discounted second moments grow in a period, in the long run."""
     packing = Packing(system, linear_terms=False)
-    return perron_root(carried(system, chain, loop, packing), packing.pack(system.terminal))
+    root = rough_perron_root if rough else perron_root
+    return root(carried(system, chain, loop, packing), packing.pack(system.terminal))
 
 
 def long_run(chain: Float[Array, "Z Z"]) -> Float[Array, "Z Z"]:

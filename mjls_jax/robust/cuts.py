@@ -11,6 +11,7 @@ from mjls_jax.numerics import kernels
 from mjls_jax.numerics.kernels import Scalar, matmul
 from mjls_jax.numerics.lanes import fused_sum
 from mjls_jax.numerics.simplex import minimise_on_simplex
+from mjls_jax.numerics.trees import select
 from mjls_jax.passes.backward import action_terms, policy_values, total_cost
 from mjls_jax.passes.forward import forward_pass
 from mjls_jax.passes.system import Chain, ClosedLoop, Gain, System
@@ -20,6 +21,7 @@ from mjls_jax.robust.ball import Scores
 Weights = Float[Array, " slots"]
 
 _IDLE_SHARE = 1e-3  # of the metric, so that it covers the states that only idle chains reach
+_WIDE_RIDGE = 1e-3
 
 
 class Cut(NamedTuple):
@@ -68,7 +70,7 @@ def plan_step(
     # A settled solution depends on the ridge, so that must not depend on the last step.
     ridge_shares = live.astype(X.dtype) / live.sum().astype(X.dtype) if settle else shares
     ridge = _ridge(kernels.mix(ridge_shares[None], kernels.diagonal(cuts.X))[0])
-    right = kernels.whitener(lax.stop_gradient(kernels.add_diagonal(X, ridge)))
+    right = _whitener_of(*lax.stop_gradient((X, ridge)))
 
     gradients = matmul(cuts.misfit, cuts.X)
     if settle:
@@ -95,3 +97,10 @@ def _ridge(second: Float[Array, "T Z N"]) -> Float[Array, "T Z N"]:
     typical = lax.stop_gradient(second.max((0, 1), keepdims=True))
     typical = jnp.where(typical > tiny, typical, 1)
     return kernels.epsilon_of(second) ** 0.5 * jnp.where(second > tiny, second, typical)
+
+
+def _whitener_of(X: Float[Array, "T Z N N"], ridge: Float[Array, "T Z N"]) -> Array:
+    """A singular covariance that was rounded to a few digits is indefinite, beyond the ridge."""
+    wide = ridge * (_WIDE_RIDGE / kernels.epsilon_of(X) ** 0.5)
+    definite = kernels.is_definite(kernels.add_diagonal(X, ridge))
+    return kernels.whitener(kernels.add_diagonal(X, select(definite, ridge, wide)))

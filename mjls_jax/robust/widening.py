@@ -1,6 +1,5 @@
 """The search for a stationary policy that is stable under every chain in the ball."""
 
-import functools
 from typing import NamedTuple
 
 import jax
@@ -87,10 +86,10 @@ def widen(system: Stationary, ball: Ball, effort: Effort, status: Array) -> Atte
     return found._replace(status=first_fault(unless(~short, Status.UNSTABILISABLE), found.status))
 
 
-def growth_of(system: Stationary, loop: ClosedLoop) -> Probe:
+def growth_of(system: Stationary, loop: ClosedLoop, rough: bool = False) -> Probe:
     def probe(chain: Chain) -> tuple[Scalar, Chain]:
         with VALUES_ONLY(False):
-            return jax.value_and_grad(functools.partial(mean_square_radius, system))(chain, loop)
+            return jax.value_and_grad(mean_square_radius, 1)(system, chain, loop, rough)
 
     return probe
 
@@ -104,9 +103,9 @@ def _widest(system: Stationary, loop: ClosedLoop, ball: Ball, worst: Chain) -> P
     starts, tol = jnp.concatenate([worst[None], wild]), jnp.asarray(epsilon_of(worst) ** 0.6, dtype)
 
     def ascend(start: tuple[Chain, Bool[Array, ""]]) -> Peak:
-        climb = set_out(ball, *start)
-        climb, _ = climb_on(growth_of(system, loop), ball, climb, tol, _ASCENT_STEPS, _ASCENT_STEPS)
-        return climb.peak
+        probe, climb = growth_of(system, loop, rough=True), set_out(ball, *start)
+        return climb_on(probe, ball, climb, tol, _ASCENT_STEPS, _ASCENT_STEPS)[0].peak
 
     peaks = lax.map(ascend, (starts, jnp.arange(len(starts)) == 0))
-    return take(peaks, jnp.argmax(peaks.cost))
+    widest = take(peaks, jnp.argmax(peaks.cost))
+    return widest._replace(cost=mean_square_radius(system, widest.chain, loop))

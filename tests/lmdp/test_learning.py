@@ -60,6 +60,12 @@ def test_z_learning_converges_passively_greedily_and_from_a_log():
     assert_allclose(logged.value, wanted, atol=0.1)
 
 
+def test_z_learning_on_exits_alone_keeps_their_costs():
+    learnt = lmdp.z_learning(KEY, EXIT.replace(terminal=np.ones(SIZE, bool)), 100)
+    assert_allclose(learnt.value, FINAL)
+    assert not learnt.visits.any()
+
+
 def test_the_natural_gradient_against_differences_and_as_policy_iteration():
     features, start = np.random.default_rng(0).normal(size=(SIZE, 3)), np.array([0.3, -0.2, 0.1])
 

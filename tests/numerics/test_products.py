@@ -11,9 +11,9 @@ from mjls_jax.numerics.products import matmul
 SHAPES = [(2, 1, 3), (2, 3, 3), (7, 3, 2), (2, 4, 3), (9, 7, 9), (9, 8, 9), (1, 16, 3), (2, 17, 3)]
 
 
-def operands(rows, length, columns):
+def operands(rows, length, columns, outer=3, inner=4):
     rng = np.random.default_rng(length)
-    return rng.normal(size=(3, 1, rows, length)), rng.normal(size=(1, 4, length, columns))
+    return rng.normal(size=(outer, 1, rows, length)), rng.normal(size=(1, inner, length, columns))
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
@@ -23,7 +23,7 @@ def test_it_broadcasts_like_numpy(shape):
     assert_allclose(jax.vmap(matmul, (None, 2))(a, b[..., None, :, :]), (a @ b)[None], atol=1e-13)
 
 
-@pytest.mark.parametrize("shape", SHAPES[1::3], ids=str)
+@pytest.mark.parametrize("shape", [*SHAPES[1::3], (2, 3, 4, 33, 34)], ids=str)
 def test_first_and_second_derivatives_are_those_of_jnp(shape):
     def derivatives(product, *pair):
         gradient = jax.grad(lambda pair: jnp.sin(jax.vmap(product, (0, None))(*pair)).sum())

@@ -12,7 +12,7 @@ from scipy import optimize
 
 import mjls_jax as mj
 from tests import cases, reference
-from tests.systems import family, general, seeds
+from tests.systems import family, general, seeds, wild
 
 SIZES = {
     "plain": (2, 2, 1, 7),
@@ -218,3 +218,12 @@ def test_a_useless_warm_start_does_no_harm():
         )
     with pytest.raises(ValueError, match="init has gains of shape"):
         mj.solve_robust(problem.replace(horizon=8), delta, failed)
+
+
+@pytest.mark.slow
+def test_a_singular_covariance_that_rounding_left_indefinite():
+    problem = wild(3, 1, 3, 2, 30)
+    assert np.linalg.eigvalsh(problem.initial.cov).min() < 0
+    found = mj.solve_robust(problem, 1.0)
+    assert found.success
+    assert_allclose(found.cost, mj.solve(problem).cost, rtol=1e-9)
