@@ -19,8 +19,8 @@ class Job(NamedTuple):
     interfaces: str = "jit vmap grad"
 
 
-def problem(seed, large, sizes=(5, 10, 3, 80)):
-    return systems.family(seed, "plain", *(sizes if large else (2, 3, 1, 10)))
+def problem(seed, large):
+    return systems.family(seed, "plain", *((5, 10, 3, 80) if large else (2, 3, 1, 10)))
 
 
 def alone(seed, large):
@@ -35,9 +35,9 @@ def with_noise(seed, large):
     return problem(seed, large), mj.Policy.gaussian(problem(seed, large))
 
 
-def model(seed, large, **options):
+def model(seed, large):
     """Stable in open loop."""
-    whole = problem(seed, large, **options)
+    whole = problem(seed, large)
     dynamics = mj.Dynamics(0.7 * whole.dynamics.A[0], whole.dynamics.B[0], noise=0.01)
     return dynamics, whole.chain[0]
 
@@ -216,9 +216,7 @@ ROBUST = {
     "worst_case": Job(with_policy, lambda *pair: mj.worst_case(*pair, 1.0).cost),
     "solve_robust": Job(alone, lambda whole: mj.solve_robust(whole, 1.0).cost),
     "alternate": Job(with_noise, lambda *pair: mj.alternate(*pair, 1.0, 50.0, 3).cost),
-    "solve_stationary, robust": Job(
-        functools.partial(model, sizes=(3, 5, 2, 1)), lambda *x: _stationary(*x, mj.RowBudget(0.05))
-    ),
+    "solve_stationary, robust": Job(model, lambda *x: _stationary(*x, mj.RowBudget(0.05))),
 }
 MIXTURES = {
     "log_prob": Job(mixture, lambda law, _: law.log_prob(law.means)),

@@ -20,7 +20,12 @@ settings.load_profile("seeded")
 
 
 def pytest_configure(config):
-    """Let the workers of one run share what they compile."""
+    """Compiling takes most of the time, so the workers of one run share what they compile."""
+    # This emitter, which later versions lack, compiles a quarter faster. `make test-all` keeps
+    # the default one.
+    if config.option.markexpr == "not slow" and jax.__version__.startswith("0.10."):
+        flags = os.environ.get("XLA_FLAGS", "")
+        os.environ["XLA_FLAGS"] = f"{flags} --xla_cpu_use_fusion_emitters=false"
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         cache = tempfile.TemporaryDirectory()
         config.add_cleanup(cache.cleanup)

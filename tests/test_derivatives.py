@@ -59,10 +59,7 @@ def differences(function, inputs, direction, step=1e-5):
     return (at(step) - at(-step)) / (2 * step)
 
 
-@pytest.mark.parametrize(
-    "name",
-    cases.marked(CALLS, slow=set(CALLS) - {"solve"}),
-)
+@pytest.mark.parametrize("name", cases.marked(CALLS, slow=set(CALLS) - {"solve", "solve_robust"}))
 def test_both_modes_agree_with_differences(name):
     solver, *inputs = CALLS[name]
     rng = np.random.default_rng(0)
