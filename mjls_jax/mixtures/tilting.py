@@ -167,16 +167,16 @@ def _tilt(
     if epsilon is None:
         assert alpha is not None
         alpha, steps = alpha.astype(weights.dtype), jnp.int32(0)
-        beta, allowed, outcome = 1 / alpha, POSITIVE.holds(alpha), jnp.int32(0)
+        (new, kl), allowed, outcome = tilted(1 / alpha), POSITIVE.holds(alpha), jnp.int32(0)
     else:
+        epsilon = epsilon.astype(weights.dtype)
+        tol = limits.tolerance(weights, double=1e-12, single=1e-5)
         unit = functools.partial(_unit_of_cost, old, cost, move)
-        root = _spend(
-            lambda beta: tilted(beta)[1], epsilon.astype(weights.dtype), unit, limits, dual
-        )
-        alpha, beta, steps, allowed = root.alpha, root.beta, root.steps, NON_NEGATIVE.holds(epsilon)
-        outcome = unless(root.converged, Status.MAX_STEPS)
+        root = _spend(lambda beta: tilted(beta)[1], epsilon, unit, tol, limits.max_steps, dual)
+        alpha, steps, allowed = root.alpha, root.steps, NON_NEGATIVE.holds(epsilon)
+        new, kl = tilted(root.beta)
+        outcome = root.status(kl, epsilon, tol + kernels.epsilon_of(kl) ** 0.5)
 
-    new, kl = tilted(beta)
     expected = jnp.sum(new.weights * cost.expectation(new.means, new.covs))
     status = first_fault(
         status,
@@ -191,19 +191,25 @@ def _tilt(
 
 
 def _spend(
-    kl: Callable, epsilon: Scalar, unit: Callable[[], Scalar], limits: Limits, dual: Optimiser
+    kl: Callable,
+    epsilon: Scalar,
+    unit: Callable[[], Scalar],
+    tol: Scalar,
+    max_steps: Array,
+    dual: Optimiser,
 ) -> DualRoot:
     def search() -> DualRoot:
-        scale = unit()
-        return solve_dual(
-            kl,
+        scale = unit()  # so that log β is near 0, where floats are densest
+        root = solve_dual(
+            lambda beta: kl(beta / scale),
             epsilon,
-            jnp.minimum(jnp.sqrt(epsilon), 0.3) / scale,
-            kernels.epsilon_of(scale) ** -0.75 / scale,  # beyond it, round-off sets the weights
-            tol=limits.tolerance(scale, double=1e-12, single=1e-5),
-            max_steps=limits.max_steps,
+            jnp.minimum(jnp.sqrt(epsilon), 0.3),
+            jnp.full_like(scale, kernels.epsilon_of(scale) ** -0.75),  # then round-off sets weights
+            tol=tol,
+            max_steps=max_steps,
             optimiser=dual,
         )
+        return root._replace(beta=root.beta / scale)
 
     return with_derivatives(run_search(search), kl, epsilon)
 

@@ -15,6 +15,7 @@ from jaxtyping import Array, Bool, Int
 from mjls_jax.numerics.implicit import implicit_root, unless_zero, with_rule
 from mjls_jax.numerics.kernels import Scalar, divide_or_zero, epsilon_of
 from mjls_jax.numerics.loops import VALUES_ONLY, loop_while
+from mjls_jax.numerics.status import Status, first_fault, unless
 
 Optimiser: TypeAlias = optax.GradientTransformation | None
 
@@ -33,6 +34,11 @@ class DualRoot(NamedTuple):
             self.beta > 0, divide_or_zero(jnp.ones_like(self.beta), self.beta), jnp.inf
         )
         return jnp.where(self.slack, 0, alpha)
+
+    def status(self, spent: Scalar, budget: Scalar, share: Scalar) -> Int[Array, ""]:
+        """`STALLED` if over that `share` is unspent: near a pole, KL leaps between two floats."""
+        enough = self.slack | (spent >= (1 - share) * budget - epsilon_of(budget))
+        return first_fault(unless(self.converged, Status.MAX_STEPS), unless(enough, Status.STALLED))
 
 
 class _Search(NamedTuple):

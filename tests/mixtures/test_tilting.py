@@ -53,6 +53,16 @@ def test_any_epsilon_is_spent_at_a_valid_alpha(seed, epsilon, optimistic):
         assert np.ptp(gained - (-1) ** optimistic * SADDLE(states) / found.alpha) < 1e-8
 
 
+def test_a_rare_wide_component_spends_the_budget_or_says_that_it_could_not():
+    def found(weight):
+        return tilt(Mixture([1 - weight, weight], [0, 0], [1, 100]), mj.Quadratic(1), epsilon=3.0)
+
+    assert found(1e-8).success
+    assert_allclose(found(1e-8).kl, 3, rtol=1e-7)
+    assert found(1e-40).status == mj.Status.STALLED
+    assert found(1e-40).kl < 3
+
+
 def test_reweighting_solves_its_programme_and_its_kl_is_capped():
     costs = MEANS**2 + MEANS + 2
     best = optimize.minimize(
