@@ -55,6 +55,8 @@ def _styled(named: Mapping[str, Any]) -> Iterator[tuple[Any, dict[str, str]]]:
 
 def _labelled(axes: Axes, x: str, y: str) -> Axes:
     axes.set(xlabel=x, ylabel=y)
+    if x in ("step", "iteration"):
+        axes.locator_params("x", integer=True)
     axes.legend()
     return axes
 

@@ -120,6 +120,7 @@ def limited_step(
         found = root.slack | (kl >= epsilon * (1 - jnp.sqrt(tol)))
         root = root._replace(beta=smooth_only_if(found, root.beta))
     moved, cost, kl, status = _soft_optimum(system, chain, centre, root.beta, forward)
+    # A jump may leave any share unspent, and the step is still the one asked for.
     share = tol + kernels.epsilon_of(kl) ** 0.25 if forward is None else jnp.ones_like(tol)
     status = first_fault(status, overflow_in(cost, kl, moved), root.status(kl, epsilon, share))
     return moved, Step(cost, kl, root.alpha, status, root.steps)

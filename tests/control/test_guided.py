@@ -107,7 +107,7 @@ def test_a_problem_unbounded_below_still_has_a_best_step():
 @pytest.mark.parametrize(("rarity", "status"), [(1e-3, "SUCCESS"), (1e-25, "STALLED")])
 def test_a_budget_that_no_float_can_spend_is_not_a_success(rarity, status):
     modes, R = [1 - rarity, rarity], [np.eye(2), np.diag([1, -20])]
-    dynamics, initial = mj.Dynamics(0.5 * np.eye(1), [[1, 0]], noise=1), mj.Initial([1], 1, modes)
+    dynamics, initial = mj.Dynamics([[[0.5]]], [[[1, 0]]], noise=1), mj.Initial([1], 1, modes)
     problem = mj.Problem(dynamics, [modes, modes], mj.Cost(1, R), initial, 5)
     step = mj.policy_step(problem, mj.Policy.gaussian(problem), 3.0)
     assert step.status == mj.Status[status]
