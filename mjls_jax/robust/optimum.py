@@ -93,7 +93,13 @@ def _settle(
         tie = tighten(system, ball, found._replace(confirmed=found.confirmed & ~upheld), effort.tol)
         moved = distance_moved(tie, found) > 3 * jnp.sqrt(effort.tol)
         crowded = found.confirmed & (jnp.sum(found.bundle.weights > 0) >= _CROWD)
-        again = (moved | crowded) & (state.restarts < _MOST_RESTARTS) & (steps < left.max_steps)
+        # A chain that the last search added has no weight yet, and can foil the polish.
+        foiled = found.confirmed & ~tie.exact & (state.restarts == 0)
+        again = (
+            (moved | crowded | foiled)
+            & (state.restarts < _MOST_RESTARTS)
+            & (steps < left.max_steps)
+        )
         tie = select(upheld, state.tie, select(moved & ~again, unpolished(found), tie))
         bundle = found.bundle._replace(
             chains=select(tie.live, tie.point.chains, found.bundle.chains),
