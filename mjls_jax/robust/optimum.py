@@ -95,11 +95,8 @@ def _settle(
         crowded = found.confirmed & (jnp.sum(found.bundle.weights > 0) >= _CROWD)
         # A chain that the last search added has no weight yet, and can foil the polish.
         foiled = found.confirmed & ~tie.exact & (state.restarts == 0)
-        again = (
-            (moved | crowded | foiled)
-            & (state.restarts < _MOST_RESTARTS)
-            & (steps < left.max_steps)
-        )
+        allowed = (state.restarts < _MOST_RESTARTS) & (steps < left.max_steps)
+        again = (moved | crowded | foiled) & allowed
         tie = select(upheld, state.tie, select(moved & ~again, unpolished(found), tie))
         bundle = found.bundle._replace(
             chains=select(tie.live, tie.point.chains, found.bundle.chains),
