@@ -54,6 +54,10 @@ def log_normalise(log_weights: Law) -> tuple[Law, Float[Array, "..."]]:
     top = lax.stop_gradient(log_weights.max(-1, keepdims=True))
     empty = jnp.isneginf(top)
     shifted = log_weights - jnp.where(empty, 0, top)
+    # XLA may work the weights out twice and round them apart. If they are huge, exp would overflow.
+    places = lax.broadcasted_iota(jnp.int32, shifted.shape, shifted.ndim - 1)
+    highest = (places == jnp.argmax(log_weights, -1, keepdims=True)) & ~empty
+    shifted -= lax.stop_gradient(jnp.where(highest | (shifted > 0), shifted, 0))
     log_sum = jnp.log(jnp.where(empty, 1, jnp.exp(shifted).sum(-1, keepdims=True)))
     return shifted - log_sum, (top + log_sum)[..., 0]
 
